@@ -1,0 +1,32 @@
+"""The warning category, and how an error gains context without losing its type."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+
+import torch
+
+_INTERNAL = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+
+
+class DpfastWarning(UserWarning):
+    """The category of every warning from dpfast, for use with `warnings.filterwarnings`."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in dpfast or torch the cause was found."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_INTERNAL):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DpfastWarning, stacklevel=level)
+
+
+def annotate(error: BaseException, note: str) -> None:
+    """Add `note` to what `error` prints. Arguments that are data, such as a KeyError's key, stay as they are."""
+    plain = type(error).__str__ is BaseException.__str__ and len(error.args) <= 1
+    if plain and all(isinstance(argument, str) for argument in error.args):
+        error.args = ("\n".join((*error.args, note)),)
+    else:
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]

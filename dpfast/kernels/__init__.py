@@ -1,0 +1,15 @@
+"""Fused operations on the memory of one device. Only this package knows which backend runs them.
+
+What holds for every operation here:
+
+- All the tensors of a call are on one device. The work goes on that device's current stream, whichever device is
+  current, and never blocks the host. CPU tensors always use the torch forms.
+- Autograd does not see the writes, and no version counter moves. `take_rows` and `place_rows` are differentiable.
+- `overlap=True` keeps the kernel to about 32 blocks, which leaves the rest of the GPU to the model.
+"""
+
+from dpfast.kernels.backends import backend, describe, use
+from dpfast.kernels.ops import copy, fingerprint, pack, sum_into, unpack
+from dpfast.kernels.rows import place_rows, take_rows
+
+__all__ = ["backend", "copy", "describe", "fingerprint", "pack", "place_rows", "sum_into", "take_rows", "unpack", "use"]

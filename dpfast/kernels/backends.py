@@ -1,0 +1,150 @@
+"""Choose the best backend that works: the compiled extension, then Triton, then plain torch."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from dpfast.errors import warn
+from dpfast.kernels import selfcheck, torch_forms
+
+_NAMES = ("cuda", "triton", "torch")  # best first
+_REQUIRES = {
+    "cuda": ("dpfast._C", "dpfast was installed without its CUDA extension; reinstall it with nvcc on PATH"),
+    "triton": ("triton", "Triton is not installed"),
+}
+
+_lock = threading.RLock()
+_override: str | None = None  # set by use()
+_faults: dict[str, str] = {}  # why a backend cannot be used
+_passed: set[tuple[str, tuple[int, int]]] = set()  # a binary can hold code for one architecture and not another
+_chosen: dict[int, ModuleType] = {}  # by device index: all that a call looks at once the choice is made
+_chosen_for_rows: dict[int, ModuleType] = {}
+
+
+def backend() -> str:
+    """Name the kernels that GPU tensors use: "cuda", "triton" or "torch". Set DPFAST_BACKEND to pick one."""
+    with _lock:
+        if not torch.cuda.is_available():
+            return _choose(None)
+        # A device that is in use already, if there is one: the check would take memory on any other.
+        return _choose(next(iter(_chosen), torch.cuda.current_device()))
+
+
+def describe() -> str:
+    """Say which backend is in use, and why no better one is."""
+    name = backend()
+    if _requested():
+        return f"{name} (chosen by {_requester()})"
+    if not torch.cuda.is_available():
+        return f"{name} (there is no GPU)"
+    reasons = [f"not {better}: {_faults[better]}" for better in _NAMES[: _NAMES.index(name)]]
+    return f"{name} ({'. '.join(reasons) or 'the compiled extension passed its self-check'})"
+
+
+@contextlib.contextmanager
+def use(name: str) -> Iterator[None]:
+    """Run on one backend, in every thread, inside a `with` block. For tests and benchmarks."""
+    previous = _override
+    try:
+        _set_override(name)
+        backend()
+        yield
+    finally:
+        _set_override(previous)
+
+
+def forms_for(tensor: Tensor) -> ModuleType:
+    """The module whose functions serve this tensor's device."""
+    if not tensor.is_cuda:
+        return torch_forms
+    index = tensor.get_device()
+    return _chosen.get(index) or _remember(_chosen, index, rows=False)
+
+
+def row_forms_for(tensor: Tensor) -> ModuleType:
+    """As `forms_for`, for taking and placing rows, which the extension leaves to Triton."""
+    if not tensor.is_cuda:
+        return torch_forms
+    index = tensor.get_device()
+    return _chosen_for_rows.get(index) or _remember(_chosen_for_rows, index, rows=True)
+
+
+def _set_override(name: str | None) -> None:
+    global _override
+    with _lock:
+        _override = name
+        _chosen.clear()
+        _chosen_for_rows.clear()
+
+
+def _requested() -> str | None:
+    return _override if _override is not None else os.environ.get("DPFAST_BACKEND") or None
+
+
+def _requester() -> str:
+    return "dpfast.kernels.use" if _override is not None else "DPFAST_BACKEND"
+
+
+def _remember(cache: dict[int, ModuleType], index: int, *, rows: bool) -> ModuleType:
+    with torch.cuda.device(index):
+        if torch.cuda.is_current_stream_capturing():  # a self-check syncs, which would break the capture
+            return torch_forms
+    with _lock:
+        name = _choose(index)
+        if rows and name == "cuda":
+            name = "triton" if _works("triton", index, warns=True) else "torch"
+        cache[index] = _forms(name)
+        return cache[index]
+
+
+def _choose(index: int | None) -> str:
+    name = _requested()
+    if name is None:
+        return "torch" if index is None else next(name for name in _NAMES if _works(name, index, warns=True))
+    if name not in _NAMES:
+        raise ValueError(f'{_requester()} asks for the backend {name!r}. Choose "cuda", "triton" or "torch".')
+    if name != "torch" and (index is None or not _works(name, index, warns=False)):
+        reason = "there is no GPU" if index is None else _faults[name]
+        raise RuntimeError(f'{_requester()} asks for the backend {name!r}, but {reason}. "torch" works everywhere.')
+    return name
+
+
+def _works(name: str, index: int, *, warns: bool) -> bool:
+    if name == "torch":
+        return True
+    key = name, torch.cuda.get_device_capability(index)
+    if name in _faults or key in _passed:
+        return name not in _faults
+    requirement, if_absent = _REQUIRES[name]
+    try:
+        importlib.import_module(requirement)
+        selfcheck.check(_forms(name), torch.device("cuda", index))
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the backend
+    except Exception as error:  # noqa: BLE001 - drivers, loaders and Triton's compiler fail in ways of their own
+        if isinstance(error, ModuleNotFoundError) and error.name == requirement:
+            _faults[name] = if_absent
+            return False
+        _faults[name] = f"its self-check failed on cuda:{index} ({type(error).__name__}: {error})"
+        _chosen.clear()
+        _chosen_for_rows.clear()
+        if warns:
+            warn(
+                f"The {name} backend is not used, because {_faults[name]}. Results are the same without it, but "
+                "slower. Run `python -m dpfast doctor` for details, or set DPFAST_BACKEND=torch to skip the check."
+            )
+        return False
+    _passed.add(key)
+    return True
+
+
+def _forms(name: str) -> ModuleType:
+    return importlib.import_module(f"dpfast.kernels.{name}_forms")

@@ -1,0 +1,44 @@
+"""What the backends agree on: the constants of the hash, the block budget, and which pieces are valid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+# A fingerprint is the sum, modulo 2**64, of mix(word[i] + i * HASH_STEP + length * HASH_LENGTH) over the tensor's
+# little-endian 8-byte words, the last padded with zeros. `mix` is SplitMix64's finaliser: a bijection, so a change
+# within one word always shows, and non-linear, so changes in several do not cancel. A sum can be taken in any order.
+# csrc/fingerprint.cu has the same numbers.
+HASH_STEP = 0x9E3779B97F4A7C15
+HASH_LENGTH = 0xD1B54A32D192ED03
+HASH_MIX = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+
+
+def block_budget(overlap: bool) -> int:
+    """The most blocks in a launch: a few beside the model's kernels, else enough to fill the largest GPU."""
+    return 32 if overlap else 2048
+
+
+def require_alike(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    device = targets[0].device
+    for position, (target, source) in enumerate(zip(targets, sources, strict=True)):
+        if target.shape != source.shape or target.dtype != source.dtype or not target.device == source.device == device:
+            raise ValueError(
+                f"targets[{position}] is {_summary(target)} but sources[{position}] is {_summary(source)}. "
+                f"Pass pairs of one shape and dtype, all on {device}."
+            )
+
+
+def require_inside(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int]) -> None:
+    capacity = flat.nbytes
+    for position, (tensor, offset) in enumerate(zip(tensors, offsets, strict=True)):
+        if not 0 <= offset <= capacity - tensor.nbytes:
+            raise ValueError(
+                f"tensors[{position}] has {tensor.nbytes} bytes, which do not fit at offset {offset} "
+                f"of flat's {capacity}. Pass a larger flat."
+            )
+
+
+def _summary(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"

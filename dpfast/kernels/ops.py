@@ -1,0 +1,82 @@
+"""The batched operations: what each promises, and the checks that all backends share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dpfast.kernels.backends import forms_for
+
+_SINGLE = frozenset({torch.float16, torch.bfloat16, torch.float32})
+
+
+def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], *, overlap: bool = False) -> None:
+    """Copy each source into its target. A pair has one shape and dtype, any strides, and no bytes in common."""
+    if len(targets) != len(sources):
+        raise ValueError(f"copy got {len(targets)} targets and {len(sources)} sources. Pass one source a target.")
+    if targets:
+        forms_for(targets[0]).copy(targets, sources, overlap)
+
+
+def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], *, overlap: bool = False) -> None:
+    """Write each tensor's bytes, in memory order, into `flat` at its byte offset.
+
+    For speed the tensors are taken on trust: they must be on `flat`'s device, non-overlapping and dense. The bytes
+    are raw, so a lazy conjugate or negation is the caller's to resolve.
+    """
+    if _has_pieces(flat, tensors, offsets):
+        forms_for(flat).pack(flat, tensors, offsets, overlap)
+
+
+def unpack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], *, overlap: bool = False) -> None:
+    """Fill each tensor with the bytes at its offset in `flat`: the reverse of `pack`, on the same terms."""
+    if _has_pieces(flat, tensors, offsets):
+        forms_for(flat).unpack(flat, tensors, offsets, overlap)
+
+
+def sum_into(out: Tensor, sources: Sequence[Tensor], *, overlap: bool = False) -> None:
+    """Set `out` to the sum of `sources`, added in order in float32 (float64 for doubles) and rounded once.
+
+    All are contiguous and of one length, and `out` may be among the sources. 16-bit and 32-bit floats may be mixed.
+    """
+    if not sources:
+        raise ValueError("sum_into got no sources. Pass at least one.")
+    if out.is_complex():
+        out, sources = torch.view_as_real(out), [torch.view_as_real(source.resolve_conj()) for source in sources]
+    dtypes = (torch.float64,) if out.dtype is torch.float64 else _SINGLE
+    count, device = out.numel(), out.device
+    for tensor in (out, *sources):
+        if tensor.dtype not in dtypes:
+            raise TypeError(
+                f"sum_into cannot add {tensor.dtype} into {out.dtype}. "
+                "Pass float64 throughout, or any mix of float16, bfloat16 and float32."
+            )
+        if tensor.numel() != count or tensor.device != device or not tensor.is_contiguous():
+            raise ValueError(
+                f"sum_into got a tensor of shape {tuple(tensor.shape)} and strides {tensor.stride()} on "
+                f"{tensor.device}. Pass contiguous tensors of {count} elements on {device}, like out."
+            )
+    if out.is_neg():
+        raise ValueError("sum_into got an out that is a lazy negation. Pass a plain tensor.")
+    if count:
+        forms_for(out).sum_into(out, [source.resolve_neg() for source in sources], overlap)
+
+
+def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
+    """Hash each tensor's bytes, in memory order, to one int64. The tensors are taken on trust, as in `pack`.
+
+    The hash depends on the bytes and their positions alone, so it can be compared across devices and backends.
+    """
+    if not tensors:
+        return torch.empty(0, dtype=torch.int64, device="cpu")
+    return forms_for(tensors[0]).fingerprint(tensors)
+
+
+def _has_pieces(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int]) -> bool:
+    if len(tensors) != len(offsets):
+        raise ValueError(f"Got {len(tensors)} tensors and {len(offsets)} offsets. Pass one offset a tensor.")
+    if not flat.is_contiguous():
+        raise ValueError(f"flat has strides {flat.stride()}. Pass a contiguous tensor.")
+    return bool(tensors)

@@ -1,0 +1,59 @@
+from tests import machine, vgpu  # isort: skip - installs the virtual GPUs, which must come before torch
+
+import hypothesis
+import pytest
+import torch
+
+from dpfast import kernels
+
+torch.set_num_threads(1)
+hypothesis.settings.register_profile(
+    "dpfast",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.function_scoped_fixture],
+)
+hypothesis.settings.load_profile("dpfast")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error::dpfast.errors.DpfastWarning")
+
+
+def pytest_report_header():
+    return f"dpfast: {machine.KIND} machine, {torch.cuda.device_count()} GPUs, backend {kernels.describe()}"
+
+
+def pytest_sessionstart():
+    kernels.backend()  # the self-check syncs once, which no test should count
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("virtual") and machine.KIND != "virtual":
+        pytest.skip("needs virtual GPUs")
+    if item.get_closest_marker("cuda") and machine.KIND == "cpu":
+        pytest.skip("needs real or virtual GPUs")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_free_of_races():
+    torch.manual_seed(0)
+    if machine.KIND != "virtual":
+        yield
+        return
+    try:
+        with vgpu.trace() as trace:
+            yield
+    finally:
+        vgpu.reset()
+    assert not trace.races, "\n".join(["the race checker found:", *trace.races])
+
+
+@pytest.fixture(params=["cuda", "torch"])
+def backend(request):
+    """Run a test on the CUDA kernels and on the fallback."""
+    if request.param == "cuda" and kernels.backend() != "cuda" and machine.KIND != "virtual" and not machine.IN_CI:
+        pytest.skip(f"the backend is {kernels.describe()}")
+    with kernels.use(request.param):
+        yield request.param

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 # A fingerprint is the sum, modulo 2**64, of mix(word[i] + i * HASH_STEP + length * HASH_LENGTH) over the tensor's
@@ -18,6 +19,23 @@ HASH_MIX = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 def block_budget(overlap: bool) -> int:
     """The most blocks in a launch: a few beside the model's kernels, else enough to fill the largest GPU."""
     return 32 if overlap else 2048
+
+
+def copy_lazy_pairs(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Let torch copy the pairs whose values are not their bytes, and return the rest, which a kernel can move."""
+    tensors = (*targets, *sources)
+    if not any(map(Tensor.is_conj, tensors)) and not any(map(Tensor.is_neg, tensors)):
+        return targets, sources
+    require_alike(targets, sources)
+    plain_targets, plain_sources = [], []
+    for target, source in zip(targets, sources, strict=True):
+        if target.is_conj() == source.is_conj() and target.is_neg() == source.is_neg():
+            plain_targets.append(target)
+            plain_sources.append(source)
+        else:
+            with torch.inference_mode():
+                target.data.copy_(source)
+    return plain_targets, plain_sources
 
 
 def require_alike(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -14,8 +14,8 @@ def check(forms: ModuleType, device: torch.device) -> None:
     """Raise unless `forms` gives the torch forms' results on `device`. It waits for the current stream, once."""
     with torch.no_grad():
         expected, actual = _run(torch_forms, device), _run(forms, device)
-        agree = torch.stack([(actual[name] == expected[name]).all() for name in expected]).tolist()
-    wrong = [name for name, right in zip(expected, agree, strict=True) if not right]
+        agree = torch.stack([(actual[name] == expected[name]).all() for name in actual]).tolist()
+    wrong = [name for name, right in zip(actual, agree, strict=True) if not right]
     if wrong:
         raise RuntimeError(f"wrong results from {', '.join(wrong)}")
 

@@ -1,0 +1,67 @@
+"""The operations on the compiled kernels in `csrc/`.
+
+A call may carry hundreds of tensors, so their properties are read with `map`, which runs no Python for each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+import dpfast._C as extension
+from dpfast.kernels._torch import launch_on
+from dpfast.kernels.layout import block_budget, copy_lazy_pairs, require_alike, require_inside
+
+_SCALARS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}  # Scalar in csrc/kernels.h
+_nbytes, _shape, _dtype, _itemsize = map(attrgetter, ("nbytes", "shape", "dtype", "itemsize"))
+
+
+def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], overlap: bool) -> None:
+    index = targets[0].get_device()
+    targets, sources = copy_lazy_pairs(targets, sources)
+    shapes, dtypes = list(map(_shape, targets)), list(map(_dtype, targets))
+    devices = {*map(Tensor.get_device, targets), *map(Tensor.get_device, sources)}
+    if shapes != list(map(_shape, sources)) or dtypes != list(map(_dtype, sources)) or len(devices) > 1:
+        require_alike(targets, sources)
+    strides = list(map(Tensor.stride, targets)), list(map(Tensor.stride, sources))
+    arguments = _addresses(targets), _addresses(sources), list(map(_itemsize, dtypes)), shapes, *strides
+    launch_on(index, extension.copy, arguments, block_budget(overlap))
+
+
+def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool, reverse: bool = False) -> None:
+    arguments = flat.data_ptr(), flat.nbytes, _addresses(tensors), list(map(_nbytes, tensors)), offsets, reverse
+    try:
+        launch_on(flat.get_device(), extension.pack, arguments, block_budget(overlap))
+    except ValueError:
+        require_inside(flat, tensors, offsets)  # the same check, with a message that names the piece
+        raise
+
+
+def unpack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool) -> None:
+    pack(flat, tensors, offsets, overlap, reverse=True)
+
+
+def sum_into(out: Tensor, sources: Sequence[Tensor], overlap: bool) -> None:
+    limit = extension.MAX_SOURCES
+    if len(sources) > limit:
+        partial = torch.empty_like(out, dtype=torch.promote_types(out.dtype, torch.float32))
+        while len(sources) > limit:
+            sum_into(partial, sources[:limit], overlap)
+            sources = [partial, *sources[limit:]]
+    types = [_SCALARS[source.dtype] for source in sources]
+    arguments = out.data_ptr(), _SCALARS[out.dtype], _addresses(sources), types, out.numel()
+    launch_on(out.get_device(), extension.sum, arguments, block_budget(overlap))
+
+
+def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
+    hashes = torch.empty(len(tensors), dtype=torch.int64, device=tensors[0].device)
+    arguments = hashes.data_ptr(), _addresses(tensors), list(map(_nbytes, tensors))
+    launch_on(hashes.get_device(), extension.fingerprint, arguments, block_budget(False))
+    return hashes
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))

@@ -1,0 +1,328 @@
+"""The tensor subclass, and the two autograd Functions that turn shards into it and back.
+
+Each Function is the other's backward. Every op on the shards passes through both, so the gradient is sharded too, and
+the subclass is a true node of the graph: hooks, `retain_grad` and `autograd.grad` see all that flows through it.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import streams
+from .._torch import in_transform, is_dense, saved_tensor_hooks
+from ..links import Route
+from ..transfer import Cut, scatter_many
+from . import _torch
+from .geometry import Layout, Placement, dense, resized
+from .store import Origin, Store, conformed, conforms
+
+
+class ShardedTensor(Tensor):
+    """A tensor on the output device whose rows are still on the devices that computed them.
+
+    Row-wise ops and the standard losses run where the rows are. Any other op joins the shards, once.
+    """
+
+    _store: Store
+    _filled = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
+        raise TypeError('A ShardedTensor comes from FastDataParallel(outputs="sharded"), and cannot be built directly.')
+
+    @property
+    def shards(self) -> tuple[Tensor, ...]:
+        """The rows as plain tensors, each on its device: differentiable, and for reading only. One, once joined."""
+        return (self.full(),) if placement(self) is None else unwrap(self)
+
+    def full(self) -> Tensor:
+        """The values as a plain, differentiable tensor. Like `reshape`, it may share memory with this one."""
+        return plain(self)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return protocols.function(func, types, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return protocols.dispatch(func, types, args, kwargs or {})
+
+    # What follows goes round the dispatcher. As methods, they also work where `__torch_function__` is off.
+
+    def tolist(self) -> Any:
+        return plain(self, "tolist").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return _keeping_grad_flag(self, alias(self, "numpy")).numpy(force=force)
+
+    def as_subclass(self, cls: Any) -> Any:
+        return alias(self, "as_subclass").as_subclass(cls)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return plain(self, "print").__repr__(tensor_contents=tensor_contents)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(plain(self, "print"), format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _as_leaf(self, "save").__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            with _torch.no_subclass_function():
+                return super().__deepcopy__(memo)  # raises torch's own error
+        result = copy.deepcopy(_as_leaf(self, "deepcopy"), memo)
+        result.grad = copy.deepcopy(self.grad, memo)
+        return result
+
+
+def wrap(
+    shards: Sequence[Tensor],
+    dim: int,
+    device: torch.device,
+    route: Route,
+    on_join: Callable[[str, int], None] | None = None,
+) -> ShardedTensor:
+    """The concatenation of `shards` along `dim`, as a tensor on `device`, without moving them. Differentiable.
+
+    Nobody may write to the shards afterwards. `on_join(op, nbytes)` hears of each join, a derived tensor's too.
+    """
+    dim %= shards[0].ndim
+    dtype = shards[0].dtype
+    for shard in shards:
+        dtype = torch.promote_types(dtype, shard.dtype)
+    # The layout that gathering would give, so that `.view` works on this if and only if it works on that.
+    order = list(range(shards[0].ndim))
+    last = [0, *order[2:], 1]
+    if len(order) in (4, 5) and not all(shard.is_contiguous() for shard in shards):
+        order = last if all(conforms(shard, last) for shard in shards) else order
+    shards = [shard.to(dtype).resolve_conj().resolve_neg() for shard in shards]
+    shards = [shard if conforms(shard, order) else conformed(shard, order) for shard in shards]
+    return assemble(shards, dim, Origin(device, route, on_join, _placement_of(shards, dim)[0]), order)
+
+
+def assemble(shards: Sequence[Tensor], dim: int, origin: Origin, order: Sequence[int] | None = None) -> ShardedTensor:
+    """Wrap shards that agree in dtype and on the other axes. `order` defaults to that of the largest in memory."""
+    if order is None:
+        largest = max(shards, key=Tensor.numel)
+        natural = largest.is_contiguous() or not is_dense(largest)
+        order = range(largest.ndim) if natural else layout_of(largest).order
+    if in_transform() or (torch.is_grad_enabled() and any(shard.requires_grad for shard in shards)):
+        return _Wrap.apply(dim, origin, order, *shards)
+    return _build(shards, dim, origin, order)
+
+
+def placement(tensor: Tensor) -> Placement | None:
+    """Where a tensor's rows are. None for a plain or joined tensor, and for a view that mixes the rows."""
+    if not isinstance(tensor, ShardedTensor):
+        return None
+    with _torch.no_subclass_function():
+        if saved_tensor_hooks() is not None:
+            tensor._store.keeps_shards = True
+        return tensor._store.place(layout_of(tensor))
+
+
+def unwrap(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The shards of a tensor that has a placement, differentiably. They share its memory: clone before writing."""
+    assert isinstance(tensor, ShardedTensor)
+    with _torch.no_subclass_function():
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return _Unwrap.apply(tensor)
+        return tuple(tensor._store.shards(layout_of(tensor)))
+
+
+def plain(tensor: Tensor, op: str = "full") -> Tensor:
+    """A plain, differentiable tensor with the same values. A small view is copied, and its base stays sharded."""
+    if not isinstance(tensor, ShardedTensor):
+        return tensor
+    with _torch.no_subclass_function():
+        values = tensor._store.copy(layout_of(tensor), op)
+        return alias(tensor, op) if values is None else _Copy.apply(tensor, (values,))
+
+
+def alias(tensor: ShardedTensor, op: str) -> Tensor:
+    """A plain view of a tensor, after joining it."""
+    with _torch.no_subclass_function():
+        return torch.ops.aten.alias.default(fill(tensor, op))
+
+
+def fill(tensor: ShardedTensor, op: str) -> ShardedTensor:
+    """Join, and give this tensor the joined memory. Its other views get it when they are next used."""
+    memory = tensor._store.join(op)
+    if not tensor._filled:
+        _torch.fill(tensor, memory)
+        tensor._filled = True
+    return tensor
+
+
+def view_of(store: Store, layout: Layout) -> ShardedTensor:
+    nbytes = store.layout.numel * store.dtype.itemsize
+    tensor = _torch.hollow(ShardedTensor, *layout, store.dtype, store.origin.device, nbytes)
+    tensor._store = store
+    return tensor
+
+
+def twin(tensor: ShardedTensor) -> ShardedTensor:
+    """A second tensor over the memory of a filled one, which `set_` or `.data =` may have replaced."""
+    other = _torch.hollow(ShardedTensor, *layout_of(tensor), tensor.dtype, tensor.device, 0)
+    _torch.fill(other, tensor.untyped_storage())
+    other._store, other._filled = tensor._store, True
+    return other
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def spread(
+    operands: Sequence[tuple[Tensor, int | None]], where: Placement, route: Route, op: str
+) -> list[Sequence[Tensor]]:
+    """For each tensor, a piece beside each shard: its rows on the given axis, or all of it for None."""
+    # Those in place come first, since joining another may join them too.
+    pieces: dict[int, Sequence[Tensor]] = {
+        i: unwrap(tensor) for i, (tensor, dim) in enumerate(operands) if placement(tensor) == (dim, *where[1:])
+    }
+    cuts: dict[int, Cut] = {}
+    for i, (tensor, dim) in enumerate(operands):
+        if i not in pieces:
+            compact = _compact(plain(tensor, op))
+            cuts[i] = Cut(compact, dim if dim is not None and compact.shape[dim] > 1 else None, where.sizes)
+    moved = scatter_many(list(cuts.values()), where.devices, route) if cuts else []
+    for (i, cut), parts in zip(cuts.items(), moved, strict=True):
+        tensor, dim = operands[i]
+        shapes = [tensor.shape if dim is None else resized(tensor.shape, dim, size) for size in where.sizes]
+        same = cut.tensor.shape == tensor.shape
+        pieces[i] = parts if same else [part.expand(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return [pieces[i] for i in range(len(operands))]
+
+
+def recomputed_first(tensor: Tensor, devices: Sequence[torch.device]) -> Tensor:
+    """Mark a value that was gathered from work on `devices`, for the sake of a checkpoint around that work."""
+    return _Gate.apply(tensor, devices) if tensor.requires_grad and saved_tensor_hooks() is not None else tensor
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """Undo an `expand`, so that one value is not sent a million times."""
+    if 0 not in tensor.stride() or not tensor.numel() or (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def _placement_of(shards: Sequence[Tensor], dim: int) -> tuple[Placement, list[int]]:
+    kept = [i for i, shard in enumerate(shards) if shard.shape[dim]] or [0]
+    return Placement(dim, tuple(shards[i].shape[dim] for i in kept), tuple(shards[i].device for i in kept)), kept
+
+
+def _build(shards: Sequence[Tensor], dim: int, origin: Origin, order: Sequence[int]) -> ShardedTensor:
+    where, kept = _placement_of(shards, dim)
+    layout = dense(resized(shards[kept[0]].shape, dim, sum(where.sizes)), order)
+    with _torch.no_subclass_function():
+        return view_of(Store([shards[i].detach() for i in kept], where, layout, origin), layout)
+
+
+def _keeping_grad_flag(tensor: Tensor, values: Tensor) -> Tensor:
+    return values if values.requires_grad == tensor.requires_grad else values.detach().requires_grad_()
+
+
+def _as_leaf(tensor: ShardedTensor, op: str) -> Tensor:
+    leaf = _keeping_grad_flag(tensor, plain(tensor, op).detach())
+    vars(leaf).update({name: value for name, value in vars(tensor).items() if name not in ("_store", "_filled")})
+    return leaf
+
+
+def _save_gate(ctx: Any) -> None:
+    """Save something through a checkpoint's hooks, for `_open_gate`.
+
+    A checkpoint recomputes when its first tensor is unpacked, with no lock. The shards' nodes run on a thread for each
+    device and would race to do it, so a node that comes before them all unpacks first.
+    """
+    if saved_tensor_hooks() is not None:
+        ctx.save_for_backward(torch.empty(0, device="cpu"))
+
+
+def _open_gate(ctx: Any) -> None:
+    _ = ctx.saved_tensors
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dim: int, origin: Origin, order: Sequence[int], *shards: Tensor) -> ShardedTensor:
+        ctx.set_materialize_grads(False)
+        ctx.where, ctx.kept = _placement_of(shards, dim)
+        ctx.origin, ctx.forms = origin, [(shard.shape, shard.device) for shard in shards]
+        ctx.streams = streams.current([origin.device, *ctx.where.devices])  # the engine restores only one
+        _save_gate(ctx)
+        return _build(shards, dim, origin, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * (3 + len(ctx.forms))
+        with streams.using(ctx.streams):
+            _open_gate(ctx)
+            with _torch.no_subclass_function():
+                grad = grad if grad.layout == torch.strided else grad.to_dense()
+                (pieces,) = spread([(grad, ctx.where.dim)], ctx.where, ctx.origin.route, "backward")
+                found = dict(zip(ctx.kept, pieces, strict=True))
+                return None, None, None, *_or_zeros([found.get(i) for i in range(len(ctx.forms))], ctx.forms)
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        store, layout = tensor._store, layout_of(tensor)
+        shards = tuple(shard.detach() for shard in store.shards(layout))
+        ctx.where, ctx.origin = store.find(layout), store.origin
+        ctx.forms = [(shard.shape, shard.device) for shard in shards]
+        ctx.streams = streams.current([store.origin.device, *(shard.device for shard in shards)])
+        return shards
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> ShardedTensor | None:
+        if all(grad is None for grad in grads):
+            return None
+        with streams.using(ctx.streams):
+            return assemble(_or_zeros(grads, ctx.forms), ctx.where.dim, ctx.origin)
+
+
+def _or_zeros(grads: Sequence[Tensor | None], forms: Sequence[tuple[torch.Size, torch.device]]) -> list[Tensor]:
+    dtype = next(grad.dtype for grad in grads if grad is not None)
+    return [
+        torch.zeros((), dtype=dtype, device=device).expand(shape)
+        if grad is None
+        else grad.to_dense().resolve_conj().resolve_neg()
+        for grad, (shape, device) in zip(grads, forms, strict=True)
+    ]
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, values: tuple[Tensor]) -> Tensor:
+        return values[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, devices: Sequence[torch.device]) -> Tensor:
+        ctx.streams = streams.current([tensor.device, *devices])
+        _save_gate(ctx)
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        with streams.using(ctx.streams):
+            _open_gate(ctx)
+        return grad, None
+
+
+from . import protocols  # noqa: E402 - it needs the class, and the class calls it

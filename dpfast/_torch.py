@@ -1,0 +1,276 @@
+"""Every private torch API that dpfast uses, so that a torch upgrade has one file to check."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# ---- Streams: the public forms parse their device argument, which costs more than the call itself ----
+
+
+def current_stream(index: int) -> torch.cuda.Stream:
+    return _stream(*_C._cuda_getCurrentStream(index))
+
+
+@functools.lru_cache(maxsize=1024)
+def _stream(stream_id: int, device_index: int, device_type: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=stream_id, device_index=device_index, device_type=device_type)
+
+
+def set_stream(stream: torch.cuda.Stream) -> None:
+    """Make `stream` current on its device, and that device current."""
+    _C._cuda_setStream(stream.stream_id, stream.device_index, stream.device_type)
+
+
+def current_device() -> int:
+    return _C._cuda_getDevice()
+
+
+def restore_device(index: int) -> None:
+    """As `torch.cuda.set_device`, but never creates a context on a GPU that nobody has used."""
+    _C._cuda_maybeExchangeDevice(index)
+
+
+# ---- Tensors ----
+
+version = operator.attrgetter("_version")
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return _C._storage_id(tensor)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, in any order of the axes."""
+    if tensor.is_contiguous():
+        return True
+    run = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != run:
+            return False
+        run *= size
+    return True
+
+
+def is_lazy_value(tensor: Tensor) -> bool:
+    """Whether the bytes in memory are not the values: a pending conjugate or negation, or zeros with no memory."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def overrides_dispatch(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+# ---- Autograd ----
+
+FIRST, LAST = 2**63, 0  # the engine runs the ready node with the highest sequence number
+
+
+def set_priority(node: Any, priority: int) -> None:
+    node._set_sequence_nr(priority)
+
+
+def backward_id() -> int:
+    """Tells apart the backward passes that run one node; -1 outside of any."""
+    return _C._current_graph_task_id()
+
+
+def in_reentrant_backward() -> bool:
+    """From a Function's backward: whether another Function's backward started this pass."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_engine_run_backward" and _inside_function(frame):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _inside_function(frame: types.FrameType | None) -> bool:
+    while frame is not None and frame.f_globals.get("__name__") != "torch.autograd.function":
+        frame = frame.f_back
+    return frame is not None
+
+
+def in_ddp() -> bool:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def in_function_forward() -> bool:
+    """Whether a Function's forward is running, such as a reentrant checkpoint's: it turns off both kinds of AD."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_transform() -> bool:
+    """Whether `torch.func` or forward-mode AD is active."""
+    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_checkpoint_hook(pack: Callable[..., Any]) -> bool:
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
+@contextlib.contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    popped = []
+    try:
+        while (hooks := saved_tensor_hooks()) is not None:
+            _C._autograd._pop_saved_tensors_default_hooks()
+            popped.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(popped):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+# ---- Modes ----
+
+
+def torch_modes() -> tuple[list[Any], list[Any]]:
+    """This thread's function modes and dispatch modes, outermost first."""
+    return (
+        [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())],
+        [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())],
+    )
+
+
+@contextlib.contextmanager
+def pushed_modes(functions: Sequence[Any], dispatches: Sequence[Any]) -> Iterator[None]:
+    """Put another thread's modes on this one, without running their `__enter__` a second time."""
+    with contextlib.ExitStack() as stack:
+        for mode in functions:
+            _C._push_on_torch_function_stack(mode)
+            stack.callback(_C._pop_torch_function_stack)
+        for mode in dispatches:
+            _C._push_on_torch_dispatch_stack(mode)
+            stack.callback(_C._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
+        yield
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+@functools.cache
+def load_linalg() -> None:
+    """Load the library that torch would load at the first `linalg` call: that loader fails in two threads at once."""
+    path = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda_linalg.so")
+    with contextlib.suppress(OSError):  # absent where it is linked in, as on Windows
+        torch.ops.load_library(path)
+
+
+# ---- torch.compile ----
+
+
+def never_compiled(function: _F) -> _F:
+    """`torch.compiler.disable`, without importing the compiler into programs that do not use it."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def is_compiled(function: object) -> bool:
+    marks = function.__dict__ if isinstance(function, types.FunctionType) else {}
+    return "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return vars(module)[CHILDREN].get("_orig_mod", module) if "dynamo_ctx" in vars(module) else module
+
+
+def compile_budget(devices: int) -> contextlib.AbstractContextManager[Any]:
+    """Dynamo compiles once for each device, and stops at a limit that was chosen for one."""
+    config: Any = torch._dynamo.config
+    return config.patch(
+        recompile_limit=config.recompile_limit * devices,
+        accumulated_recompile_limit=config.accumulated_recompile_limit * devices,
+    )
+
+
+# ---- Modules ----
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+BACKWARD_HOOKS, BACKWARD_PRE_HOOKS = "_backward_hooks", "_backward_pre_hooks"
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+def replicates_itself(cls: type[nn.Module]) -> bool:
+    """Whether a class customises its copies for `nn.DataParallel`, beyond what a copy of its attributes gives."""
+    known = (nn.Module, nn.RNNBase, torch.fx.GraphModule)
+    return all(cls._replicate_for_data_parallel is not base._replicate_for_data_parallel for base in known)
+
+
+def self_made_replica(module: nn.Module) -> nn.Module:
+    return module._replicate_for_data_parallel()
+
+
+def script_members(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A TorchScript module's parameters, buffers and children, which live in C++."""
+    return dict(module._parameters.items()), dict(module._buffers.items()), dict(module._modules.items())
+
+
+def script_replica(module: Any, members: dict[str, Any]) -> nn.Module:
+    replica = module._replicate_for_data_parallel()
+    for name, member in members.items():
+        setattr(replica, name, member)
+    if hasattr(replica, "_flat_weights_names"):  # an RNN lists its weights a second time
+        replica._flat_weights = [members[name] for name in replica._flat_weights_names]
+    return replica
+
+
+# ---- Pytrees ----
+
+
+def pytree_node(cls: type) -> Any:
+    """The registered `flatten_fn` and `unflatten_fn` of a class, or None."""
+    return _pytree.SUPPORTED_NODES.get(cls)
+
+
+# ---- Distributions ----
+
+BATCH_SHAPE = "_batch_shape"
+_EVENT_AXES = {"_unbroadcasted_scale_tril": 2, "_unbroadcasted_cov_factor": 2, "_unbroadcasted_cov_diag": 1}
+
+
+def distribution_fields(distribution: torch.distributions.Distribution) -> dict[str, Any]:
+    """Its attributes, with every parameter broadcast over the batch."""
+    fields = dict(vars(distribution))
+    for name, axes in _EVENT_AXES.items():
+        if name in fields:
+            fields[name] = fields[name].expand(*distribution.batch_shape, *fields[name].shape[-axes:])
+    return fields

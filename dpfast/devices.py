@@ -1,0 +1,45 @@
+"""What users write for a device, turned into a `torch.device` that exists."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+
+import torch
+
+DeviceLike = int | str | torch.device
+CPU = torch.device("cpu")
+
+
+def parse(device: DeviceLike, argument: str) -> torch.device:
+    """One device, with its index filled in. As in `nn.DataParallel`, -1 is the CPU."""
+    try:
+        if isinstance(device, (str, torch.device)):
+            parsed = torch.device(device)
+        else:
+            parsed = CPU if device == -1 else torch.device("cuda", operator.index(device))
+    except (RuntimeError, TypeError):
+        raise ValueError(f'{argument} has {device!r}, which is no device. Use a GPU\'s index or "cpu".') from None
+    if parsed.type == "cpu":
+        return CPU
+    if parsed.type != "cuda":
+        raise ValueError(f"{argument} has {device!r}, but dpfast runs on CUDA devices and the CPU only.")
+    count = torch.cuda.device_count()
+    if (parsed.index or 0) >= count:
+        raise ValueError(
+            f"{argument} has {device!r}, but torch sees {count} GPUs. Check the index and CUDA_VISIBLE_DEVICES."
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if parsed.index is None else parsed
+
+
+def parse_all(devices: Iterable[DeviceLike], argument: str) -> tuple[torch.device, ...]:
+    if isinstance(devices, str) or not isinstance(devices, Iterable):
+        raise TypeError(f"{argument} must be a list of devices, such as [0, 1], not {devices!r}.")
+    parsed = tuple(parse(device, argument) for device in devices)
+    if not parsed:
+        raise ValueError(f"{argument} is empty. Give at least one device.")
+    return parsed
+
+
+def visible() -> tuple[torch.device, ...]:
+    return tuple(torch.device("cuda", index) for index in range(torch.cuda.device_count()))

@@ -1,4 +1,4 @@
-"""The virtual GPUs are a measuring instrument: show that each of their checks can fail, and fails only when it should."""
+"""The virtual GPUs are a measuring instrument: each of their checks can fail, and only when it should."""
 
 import copy
 import subprocess
@@ -75,7 +75,9 @@ def test_races_stop_at_the_trace_that_expects_them():
     assert not outer.races
 
 
-@pytest.mark.parametrize(("mode", "reported", "arrives"), [("on", True, True), ("off", False, True), ("corrupt", True, False)])
+@pytest.mark.parametrize(
+    ("mode", "reported", "arrives"), [("on", True, True), ("off", False, True), ("corrupt", True, False)]
+)
 def test_peer_access_modes(mode, reported, arrives):
     vgpu.set_peer_access(mode)
     target = torch.zeros(4, device=1).copy_(torch.ones(4, device=0))
@@ -104,7 +106,8 @@ def test_pinned_bytes_follow_allocations():
 
 
 @pytest.mark.parametrize(
-    "optimizer", [torch.optim.SGD, lambda p, lr: torch.optim.SGD(p, lr, momentum=0.9), torch.optim.SparseAdam, torch.optim.Adagrad]
+    "optimizer",
+    [torch.optim.SGD, lambda p, lr: torch.optim.SGD(p, lr, momentum=0.9), torch.optim.SparseAdam, torch.optim.Adagrad],
 )
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_sparse_gradients_train_as_on_the_cpu(optimizer):
@@ -174,6 +177,7 @@ def capture(function, pool=None, mode="thread_local", stream=None):
             result = function()
         finally:
             graph.capture_end()
+    torch.cuda.current_stream(1).wait_stream(stream)  # torch 2.11 writes the generator's seed as a capture begins
     return graph, result
 
 
@@ -181,7 +185,11 @@ def test_replayed_training_equals_eager_training():
     layers = nn.Embedding(9, 4), nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), nn.Dropout(), nn.MaxPool1d(2), nn.GRU(2, 2)
     graphed = nn.Sequential(*layers).to(1)
     eager = copy.deepcopy(graphed)
-    tokens, pool, stream = torch.empty(5, 3, dtype=torch.int64, device=1), torch.cuda.graph_pool_handle(), torch.cuda.Stream(1)
+    tokens, pool, stream = (
+        torch.empty(5, 3, dtype=torch.int64, device=1),
+        torch.cuda.graph_pool_handle(),
+        torch.cuda.Stream(1),
+    )
     forward, loss = capture(lambda: graphed(tokens)[0].square().mean() / 3, pool, stream=stream)
     backward, gradients = capture(lambda: torch.autograd.grad(loss, list(graphed.parameters())), pool, stream=stream)
     torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), rtol=0, atol=0)

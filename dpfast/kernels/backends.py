@@ -16,9 +16,10 @@ from dpfast.errors import warn
 from dpfast.kernels import selfcheck, torch_forms
 
 _NAMES = ("cuda", "triton", "torch")  # best first
-_REQUIRES = {
-    "cuda": ("dpfast._C", "dpfast was installed without its CUDA extension; reinstall it with nvcc on PATH"),
-    "triton": ("triton", "Triton is not installed"),
+_MODULES = {"cuda": "cuda_forms", "triton": "triton_forms", "torch": "torch_forms", "rows": "triton_rows"}
+_IF_ABSENT = {
+    "dpfast._C": "dpfast was installed without its CUDA extension; reinstall it with nvcc on PATH",
+    "triton": "Triton is not installed",
 }
 
 _lock = threading.RLock()
@@ -45,7 +46,9 @@ def describe() -> str:
         return f"{name} (chosen by {_requester()})"
     if not torch.cuda.is_available():
         return f"{name} (there is no GPU)"
-    reasons = [f"not {better}: {_faults[better]}" for better in _NAMES[: _NAMES.index(name)]]
+    reasons = [
+        f"not {better}: {_faults.get(better, 'TRITON_INTERPRET is set')}" for better in _NAMES[: _NAMES.index(name)]
+    ]
     return f"{name} ({'. '.join(reasons) or 'the compiled extension passed its self-check'})"
 
 
@@ -99,8 +102,8 @@ def _remember(cache: dict[int, ModuleType], index: int, *, rows: bool) -> Module
             return torch_forms
     with _lock:
         name = _choose(index)
-        if rows and name == "cuda":
-            name = "triton" if _works("triton", index, warns=True) else "torch"
+        if rows and name != "torch":
+            name = "rows" if _works("rows", index, warns=False) else "torch"
         cache[index] = _forms(name)
         return cache[index]
 
@@ -108,7 +111,8 @@ def _remember(cache: dict[int, ModuleType], index: int, *, rows: bool) -> Module
 def _choose(index: int | None) -> str:
     name = _requested()
     if name is None:
-        return "torch" if index is None else next(name for name in _NAMES if _works(name, index, warns=True))
+        names = (name for name in _NAMES if name != "triton" or not _interpreting())
+        return "torch" if index is None else next(name for name in names if _works(name, index, warns=True))
     if name not in _NAMES:
         raise ValueError(f'{_requester()} asks for the backend {name!r}. Choose "cuda", "triton" or "torch".')
     if name != "torch" and (index is None or not _works(name, index, warns=False)):
@@ -117,21 +121,24 @@ def _choose(index: int | None) -> str:
     return name
 
 
+def _interpreting() -> bool:
+    """Triton's interpreter runs on the host, where following a table of a real GPU's addresses would crash."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "on", "true", "y", "yes")
+
+
 def _works(name: str, index: int, *, warns: bool) -> bool:
     if name == "torch":
         return True
     key = name, torch.cuda.get_device_capability(index)
     if name in _faults or key in _passed:
         return name not in _faults
-    requirement, if_absent = _REQUIRES[name]
     try:
-        importlib.import_module(requirement)
         selfcheck.check(_forms(name), torch.device("cuda", index))
     except torch.OutOfMemoryError:
         raise  # says nothing about the backend
     except Exception as error:  # noqa: BLE001 - drivers, loaders and Triton's compiler fail in ways of their own
-        if isinstance(error, ModuleNotFoundError) and error.name == requirement:
-            _faults[name] = if_absent
+        if isinstance(error, ModuleNotFoundError) and error.name in _IF_ABSENT:
+            _faults[name] = _IF_ABSENT[error.name]
             return False
         _faults[name] = f"its self-check failed on cuda:{index} ({type(error).__name__}: {error})"
         _chosen.clear()
@@ -147,4 +154,4 @@ def _works(name: str, index: int, *, warns: bool) -> bool:
 
 
 def _forms(name: str) -> ModuleType:
-    return importlib.import_module(f"dpfast.kernels.{name}_forms")
+    return importlib.import_module(f"dpfast.kernels.{_MODULES[name]}")

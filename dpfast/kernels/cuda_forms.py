@@ -13,9 +13,8 @@ from torch import Tensor
 
 import dpfast._C as extension
 from dpfast.kernels._torch import launch_on
-from dpfast.kernels.layout import block_budget, copy_lazy_pairs, require_alike, require_inside
+from dpfast.kernels.layout import SCALARS, block_budget, copy_lazy_pairs, few_sources, require_alike, require_inside
 
-_SCALARS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}  # Scalar in csrc/kernels.h
 _nbytes, _shape, _dtype, _itemsize = map(attrgetter, ("nbytes", "shape", "dtype", "itemsize"))
 
 
@@ -45,15 +44,10 @@ def unpack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], over
 
 
 def sum_into(out: Tensor, sources: Sequence[Tensor], overlap: bool) -> None:
-    limit = extension.MAX_SOURCES
-    if len(sources) > limit:
-        partial = torch.empty_like(out, dtype=torch.promote_types(out.dtype, torch.float32))
-        while len(sources) > limit:
-            sum_into(partial, sources[:limit], overlap)
-            sources = [partial, *sources[limit:]]
-    types = [_SCALARS[source.dtype] for source in sources]
-    arguments = out.data_ptr(), _SCALARS[out.dtype], _addresses(sources), types, out.numel()
-    launch_on(out.get_device(), extension.sum, arguments, block_budget(overlap))
+    for total, terms in few_sources(out, sources, extension.MAX_SOURCES):
+        types = [SCALARS[term.dtype] for term in terms]
+        arguments = total.data_ptr(), SCALARS[total.dtype], _addresses(terms), types, out.numel()
+        launch_on(out.get_device(), extension.sum, arguments, block_budget(overlap))
 
 
 def fingerprint(tensors: Sequence[Tensor]) -> Tensor:

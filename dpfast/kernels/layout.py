@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,10 +15,29 @@ HASH_STEP = 0x9E3779B97F4A7C15
 HASH_LENGTH = 0xD1B54A32D192ED03
 HASH_MIX = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by width
+SCALARS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}  # as Scalar in csrc/kernels.h
+
 
 def block_budget(overlap: bool) -> int:
     """The most blocks in a launch: a few beside the model's kernels, else enough to fill the largest GPU."""
     return 32 if overlap else 2048
+
+
+def widest(bits: int) -> int:
+    """The widest access, up to 16 bytes, that divides `bits`."""
+    bits |= 16
+    return bits & -bits
+
+
+def few_sources(out: Tensor, sources: Sequence[Tensor], limit: int) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
+    """Split a sum into sums of at most `limit` sources, joined by a wide partial sum, so it is still rounded once."""
+    if len(sources) > limit:
+        partial = torch.empty_like(out, dtype=torch.promote_types(out.dtype, torch.float32))
+        while len(sources) > limit:
+            yield partial, sources[:limit]
+            sources = [partial, *sources[limit:]]
+    yield out, sources
 
 
 def copy_lazy_pairs(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

@@ -11,7 +11,7 @@ from dpfast.kernels.backends import row_forms_for
 
 
 def take_rows(source: Tensor, index: Tensor) -> Tensor:
-    """Return `source[index]`. `index` is a vector of int64 on the same device, from 0 up and with no repeats."""
+    """Return `source[index]`. `index` is a vector of int64 on the same device, which names no row twice."""
     _require_index(source, index)
     return _Take.apply(source, index)
 

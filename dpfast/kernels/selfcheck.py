@@ -22,11 +22,13 @@ def check(forms: ModuleType, device: torch.device) -> None:
 
 def _run(forms: ModuleType, device: torch.device) -> dict[str, Tensor]:
     data = torch.arange(1, 36, dtype=torch.float32, device=device).view(5, 7)
-    results = {name: torch.zeros_like(data) for name in ("copy", "pack", "sum")}
-    forms.copy([results["copy"][:, :5]], [data[:, 2:].t()], False)
-    forms.pack(results["pack"], [data[1], data[3:]], [0, 48], False)
-    forms.sum_into(results["sum"], [data, data.half()], False)
-    results["fingerprint"] = forms.fingerprint([data, data[1]])
+    results = {}
+    if hasattr(forms, "copy"):
+        results = {name: torch.zeros_like(data) for name in ("copy", "pack", "sum")}
+        forms.copy([results["copy"][:, :5]], [data[:, 2:].t()], False)
+        forms.pack(results["pack"], [data[1], data[3:]], [0, 48], False)
+        forms.sum_into(results["sum"], [data, data.half()], False)
+        results["fingerprint"] = forms.fingerprint([data, data[1]])
     if hasattr(forms, "take_rows"):
         results["take_rows"] = forms.take_rows(data, torch.arange(4, 0, -2, device=device))
     return results

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dpfast.kernels.layout import HASH_LENGTH, HASH_MIX, HASH_STEP, require_alike, require_inside
+from dpfast.kernels.layout import HASH_LENGTH, HASH_MIX, HASH_STEP, INTEGERS, require_alike, require_inside
 
 _WINDOW_BYTES = 4 << 20  # sums and fingerprints work through windows this large, which bounds their temporaries
 _SERIAL_BYTES = 1 << 18  # below this, dispatching a CPU copy costs more than torch's threads save
@@ -65,7 +65,7 @@ def take_rows(source: Tensor, index: Tensor) -> Tensor:
 
 def place_rows(result: Tensor, source: Tensor, index: Tensor) -> None:
     # Indexed writes lack kernels for some dtypes, such as uint16, but moving bits needs only the width.
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(source.itemsize, source.dtype)
+    bits = INTEGERS.get(source.itemsize, source.dtype)
     result.view(bits)[index] = source.resolve_conj().resolve_neg().view(bits)
 
 

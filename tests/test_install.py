@@ -1,0 +1,169 @@
+"""Install from a wheel, an sdist and a git URL, with and without nvcc, and train outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import machine
+
+ROOT = Path(__file__).parents[1]
+NVCC = shutil.which("nvcc", path=os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"]))
+needs_nvcc = pytest.mark.skipif(NVCC is None and not machine.IN_CI, reason="there is no nvcc")
+pytestmark = pytest.mark.xdist_group("install")  # with --dist loadgroup, one worker builds the shared files
+
+TRAIN = """
+import copy, importlib.util, pathlib, sys, torch, dpfast
+
+assert pathlib.Path(sys.prefix).resolve() in pathlib.Path(dpfast.__file__).resolve().parents, dpfast.__file__
+torch.manual_seed(0)
+bare = torch.nn.Linear(4, 2).double()
+wrapped, x = dpfast.FastDataParallel(copy.deepcopy(bare), ["cpu", "cpu"]), torch.randn(5, 4).double()
+first_loss = bare(x).square().mean()
+for model in (bare, wrapped):
+    for _ in range(5):
+        model.zero_grad()
+        model(x).square().mean().backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+torch.testing.assert_close(wrapped.module.state_dict(), bare.state_dict())
+assert wrapped(x).square().mean() < first_loss
+print(importlib.util.find_spec("dpfast._C") is not None and importlib.import_module("dpfast._C").MAX_SOURCES > 0)
+"""
+
+# nvcc's build brings its own CUDA runtime, which finds no driver behind virtual GPUs: a real failure to fall back from.
+FALL_BACK = """
+import sys, warnings
+sys.path.append(sys.argv[1])
+from tests import vgpu
+vgpu.install()
+sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, vgpu.imports.Finder)]
+import torch
+from dpfast import kernels
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for device in range(2):
+        assert kernels.fingerprint([torch.ones(3, device=device)]).item() == kernels.fingerprint([torch.ones(3)]).item()
+print(len(caught), kernels.describe())
+"""
+
+
+def run(*command, cwd, **variables):
+    ignored = ("PYTHONPATH", "DPFAST_BUILD_CUDA", "DPFAST_BACKEND", "TORCH_CUDA_ARCH_LIST")
+    environment = {**{key: value for key, value in os.environ.items() if key not in ignored}, **variables}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+def install(requirement, directory, **variables):
+    """Make an environment that borrows this one's packages, install into it, and return its Python."""
+    prefix = directory / "env"
+    venv.create(prefix, symlinks=os.name != "nt")
+    paths = sysconfig.get_paths("nt" if os.name == "nt" else "posix_prefix", vars={"base": str(prefix)})
+    borrowed = {sysconfig.get_path("purelib"), str(Path(torch.__file__).parents[1])}
+    Path(paths["purelib"], "borrowed.pth").write_text("\n".join(borrowed))
+    python = Path(paths["scripts"], "python")
+    run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--ignore-installed",
+        "--no-cache-dir",
+        requirement,
+        cwd=directory,
+        **variables,
+    )
+    return python
+
+
+def trains_with_extension(python, directory):
+    return {"True": True, "False": False}[run(python, "-c", TRAIN, cwd=directory).stdout.strip()]
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A git repository of the working tree's sources, so that builds leave nothing in the real one."""
+    path = tmp_path_factory.mktemp("checkout")
+    for name in ("csrc", "dpfast", "tests"):
+        shutil.copytree(ROOT / name, path / name, ignore=shutil.ignore_patterns("__pycache__", "*.so", "*.pyd"))
+    for name in ("MANIFEST.in", "README.md", "pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, path)
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
+        run("git", *command, cwd=path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def sdist(checkout, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sdist")
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--skip-dependency-check", "-o", out, cwd=checkout)
+    return next(out.glob("*.tar.gz"))
+
+
+def build_wheel(sdist, out, **variables):
+    result = run(sys.executable, "-m", "pip", "wheel", "-v", "--no-deps", "--no-cache-dir", sdist, cwd=out, **variables)
+    return next(out.glob("*.whl")), result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def compiled_wheel(sdist, tmp_path_factory):
+    return build_wheel(sdist, tmp_path_factory.mktemp("wheel"), NVCC_APPEND_FLAGS="-Xptxas=-v")
+
+
+def test_the_sdist_holds_every_kernel_source(sdist):
+    with tarfile.open(sdist) as archive:
+        shipped = {Path(name).name for name in archive.getnames() if "/csrc/" in name}
+    assert shipped == {path.name for path in (ROOT / "csrc").iterdir()}
+
+
+@needs_nvcc
+def test_nvcc_builds_every_major_architecture_without_spills(compiled_wheel, tmp_path):
+    _, log = compiled_wheel
+    majors = {int(code) // 10 for code in re.findall(r"sm_(\d+)", run(NVCC, "--list-gpu-code", cwd=tmp_path).stdout)}
+    for kernel in ("copy_runs", "copy_strided", "sum_sources", "hash_pieces"):
+        assert {
+            int(code) // 10 for code in re.findall(rf"entry function '\w*{kernel}\w*' for 'sm_(\d+)", log)
+        } == majors
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {"0"}
+
+
+@needs_nvcc
+def test_wheel_with_nvcc(compiled_wheel, tmp_path):
+    wheel, _ = compiled_wheel
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if ".dist-info/" not in name]
+        assert {name.split("/")[0] for name in names} == {"dpfast"}
+        assert "dpfast/py.typed" in names
+        assert not [name for name in names if b"vgpu" in archive.read(name)]
+    python = install(wheel, tmp_path)
+    assert trains_with_extension(python, tmp_path)
+    if machine.KIND == "virtual":
+        outcome = run(python, "-c", FALL_BACK, ROOT, cwd=tmp_path).stdout
+        assert outcome.startswith("1 torch (not cuda: its self-check failed on cuda:0 (RuntimeError: CUDA error")
+
+
+def test_wheel_with_an_nvcc_that_fails(sdist, tmp_path):
+    wheel, log = build_wheel(sdist, tmp_path, NVCC_APPEND_FLAGS="--no-such-option")
+    assert "Without its CUDA extension, dpfast runs on Triton or torch ops" in log
+    assert not trains_with_extension(install(wheel, tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("nvcc", [pytest.param(True, marks=needs_nvcc, id="nvcc"), pytest.param(False, id="no nvcc")])
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_install_from_source(source, nvcc, sdist, checkout, tmp_path):
+    variables = {"TORCH_CUDA_ARCH_LIST": "8.0+PTX"} if nvcc else {"CUDA_HOME": str(tmp_path)}
+    python = install(sdist if source == "sdist" else f"git+{checkout.as_uri()}", tmp_path, **variables)
+    assert trains_with_extension(python, tmp_path) == nvcc

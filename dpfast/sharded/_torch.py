@@ -23,6 +23,7 @@ _REFUSAL = (
 
 no_subclass_function = _C.DisableTorchFunctionSubclass
 no_dispatch = _C._DisableTorchDispatch
+no_transforms = _C._DisableFuncTorch
 
 
 def hollow(
@@ -41,9 +42,14 @@ def hollow(
     if _C._current_graph_task_id() == -1:
         _C._set_storage_data_ptr_access_error_msg(_C._storage_address(tensor), _REFUSAL)
     else:
-        # The engine reads a gradient's address to record its stream, so only the ways of kernels can be barred.
-        _C._set_throw_on_mutable_data_ptr(tensor)
+        admit_to_engine(tensor)
     return tensor
+
+
+def admit_to_engine(tensor: Tensor) -> None:
+    """The engine reads a hollow gradient's address to record its stream, so bar only the ways that kernels ask."""
+    _C._clear_storage_data_ptr_access_error_msg(_C._storage_address(tensor))
+    _C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def is_refusal(error: RuntimeError) -> bool:
@@ -53,7 +59,7 @@ def is_refusal(error: RuntimeError) -> bool:
 
 def fill(tensor: Tensor, storage: torch.UntypedStorage) -> None:
     """Give a hollow tensor its memory, unseen by autograd and by the version counter."""
-    with no_dispatch(), _C._AutoDispatchBelowAutograd(), _C._ExcludeDispatchKeyGuard(_VERSIONING):
+    with no_transforms(), no_dispatch(), _C._AutoDispatchBelowAutograd(), _C._ExcludeDispatchKeyGuard(_VERSIONING):
         empty = tensor.untyped_storage()
         _C._clear_storage_data_ptr_access_error_msg(empty._cdata)  # `set_` looks at the old address
         Tensor.set_(tensor, storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from .._torch import in_transform, never_compiled, saved_tensor_hooks
-from . import _torch, table, tensor as sharded
+from . import _torch, table
+from . import tensor as sharded
 from .geometry import Placement
 from .store import Origin
 
@@ -54,6 +55,9 @@ def function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs: 
         with _torch.no_subclass_function():
             return func(*args, **kwargs)
     if func in _ENGINE:
+        for seed in _ours([kwargs.get(name) for name in ("gradient", "grad_tensors", "grad_outputs")], {}):
+            if not seed._filled:
+                _torch.admit_to_engine(seed)
         return _torch.without_overrides(func)(*args, **kwargs)
     return _function(func, classes, args, kwargs)
 

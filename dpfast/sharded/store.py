@@ -38,7 +38,7 @@ class Store:
         self._home = streams.of(origin.device)
         self._copies: dict[Layout, Tensor] = {}
         self._arrival: streams.Event = None
-        self._lock = threading.RLock()  # lanes and autograd's threads may reach one tensor together
+        self.lock = threading.RLock()  # lanes and autograd's threads may reach one tensor together
 
     def place(self, view: Layout) -> Placement | None:
         """A view's placement. None once joined, and for a view that mixes the rows."""
@@ -55,7 +55,7 @@ class Store:
 
     def shards(self, view: Layout) -> list[Tensor]:
         """The shards of a view that has a placement, ready on the current streams."""
-        with self._lock:
+        with self.lock:
             if self.memory is not None:  # another thread joined since the caller looked
                 return self._scattered(view)
             if view == self.layout:
@@ -66,7 +66,7 @@ class Store:
 
     def copy(self, view: Layout, op: str) -> Tensor | None:
         """A small view's values on the output device, for reading only. None where joining it all is as good."""
-        with self._lock:
+        with self.lock:
             if self.memory is not None:
                 return None
             if view not in self._copies:
@@ -86,7 +86,7 @@ class Store:
 
     def join(self, op: str) -> torch.UntypedStorage:
         """Bring the shards together on the output device, once, and let them go."""
-        with self._lock:
+        with self.lock:
             if self.memory is None:
                 whole = self._copies.get(self.layout)
                 self.memory = (self._collect(self.layout, op) if whole is None else whole).untyped_storage()
@@ -103,7 +103,7 @@ class Store:
     def _collect(self, view: Layout, op: str) -> Tensor:
         layout = view if view == self.layout else dense(view.shape, view.order)
         # On the stream that made the output: the block then has the owner that a plain output's would have.
-        with streams.using([self._home]), torch.no_grad():
+        with streams.using([self._home]), torch.no_grad(), _torch.no_transforms():
             whole = torch.empty_strided(layout.shape, layout.strides, dtype=self.dtype, device=self.origin.device)
             if (where := self.place(view)) is not None:
                 move(self.shards(view), whole.split_with_sizes(where.sizes, where.dim), self.origin.route)
@@ -136,7 +136,7 @@ class Store:
 
 
 def conforms(shard: Tensor, order: Sequence[int]) -> bool:
-    return shard.permute(order).is_contiguous()
+    return shard.permute(tuple(order)).is_contiguous()
 
 
 def conformed(shard: Tensor, order: Sequence[int]) -> Tensor:

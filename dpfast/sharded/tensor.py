@@ -62,8 +62,8 @@ class ShardedTensor(Tensor):
     def as_subclass(self, cls: Any) -> Any:
         return alias(self, "as_subclass").as_subclass(cls)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return plain(self, "print").__repr__(tensor_contents=tensor_contents)
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return plain(self, "print").__repr__(**options)
 
     def __format__(self, format_spec: str) -> str:
         return format(plain(self, "print"), format_spec)
@@ -152,10 +152,11 @@ def alias(tensor: ShardedTensor, op: str) -> Tensor:
 
 def fill(tensor: ShardedTensor, op: str) -> ShardedTensor:
     """Join, and give this tensor the joined memory. Its other views get it when they are next used."""
-    memory = tensor._store.join(op)
-    if not tensor._filled:
-        _torch.fill(tensor, memory)
-        tensor._filled = True
+    with tensor._store.lock:
+        memory = tensor._store.join(op)
+        if not tensor._filled:
+            _torch.fill(tensor, memory)
+            tensor._filled = True
     return tensor
 
 

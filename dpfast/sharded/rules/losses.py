@@ -55,7 +55,9 @@ def class_loss(call: Call) -> Tensor:
     require(soft or target.shape == (source.shape[0], *source.shape[2:]))
     rows = site.dim - (site.dim > 1)
     losses, partials = [], []
-    for scores, labels, weights in site.split([(source, site.dim), (target, site.dim if soft else rows), (weight, None)]):
+    for scores, labels, weights in site.split(
+        [(source, site.dim), (target, site.dim if soft else rows), (weight, None)]
+    ):
         # One loss for each row is small, and can be added up in a wider dtype than the kernel's own sum has.
         losses.append(call.func(scores, labels, **call.kwargs | {"weight": weights, "reduction": "none"}))
         if reduction != "none":

@@ -59,6 +59,7 @@ def twice(call: Call, reduce: Callable[..., Tensor]) -> Tensor:
 for _name in ("all", "any", "amax", "amin"):
     rule(*named(_name))(functools.partial(twice, reduce=getattr(torch, _name)))
 rule(aten._is_all_true.default)(functools.partial(twice, reduce=torch.all))  # torch.distributions' argument checks
+rule(aten._is_any_true.default)(functools.partial(twice, reduce=torch.any))  # anomaly detection
 
 
 def max_or_min(call: Call, reduce: Callable[..., Tensor]) -> Any:

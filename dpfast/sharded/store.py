@@ -69,20 +69,17 @@ class Store:
         with self.lock:
             if self.memory is not None:
                 return None
-            if view not in self._copies:
-                rows = view if view.shape else Layout((1,), (1,), view.offset)
-                where = self.place(rows)
-                copied = view.numel + sum(layout.numel for layout in self._copies)
-                if not self.keeps_shards and view.numel and (where is None or 2 * copied > self.layout.numel):
-                    return None
-                if where is None and view.numel:
-                    whole = self.copy(self.layout, op)
-                    assert whole is not None
-                    return whole.as_strided(*view)
-                self._copies[view] = self._collect(rows, op).view(view.shape)
+            rows = view if view.shape else Layout((1,), (1,), view.offset)
+            copied = view.numel + sum(layout.numel for layout in self._copies)
+            small = not view.numel or (2 * copied <= self.layout.numel and self.place(rows) is not None)
+            key = rows if small or rows in self._copies else self.layout
+            if key == self.layout and not self.keeps_shards:
+                return None
+            if key not in self._copies:
+                self._copies[key] = self._collect(key, op)
             self.wait()
-            streams.lend(self._copies[view], streams.of(self.origin.device))
-            return self._copies[view]
+            streams.lend(self._copies[key], streams.of(self.origin.device))
+            return self._copies[key].as_strided(*view) if key == self.layout else self._copies[key].view(view.shape)
 
     def join(self, op: str) -> torch.UntypedStorage:
         """Bring the shards together on the output device, once, and let them go."""

@@ -57,7 +57,8 @@ class ShardedTensor(Tensor):
         return plain(self, "tolist").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return _keeping_grad_flag(self, alias(self, "numpy")).numpy(force=force)
+        values = plain(self, "numpy") if self.is_cuda else alias(self, "numpy")  # on the CPU, arrays share memory
+        return _keeping_grad_flag(self, values).numpy(force=force)
 
     def as_subclass(self, cls: Any) -> Any:
         return alias(self, "as_subclass").as_subclass(cls)
@@ -132,7 +133,7 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, ...]:
     with _torch.no_subclass_function():
         if tensor.requires_grad and torch.is_grad_enabled():
             return _Unwrap.apply(tensor)
-        return tuple(tensor._store.shards(layout_of(tensor)))
+        return tuple(shard.detach() for shard in tensor._store.shards(layout_of(tensor)))
 
 
 def plain(tensor: Tensor, op: str = "full") -> Tensor:

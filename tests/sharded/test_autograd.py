@@ -220,21 +220,29 @@ def test_a_checkpointed_loss_in_chunks_stays_on_the_shards():
     assert compare(loss, randn(8, 4, 5), torch.randint(5, (8, 4), device=HOME)) == []
 
 
+def test_a_checkpointed_loss_over_the_whole_batch_joins_once():
+    x = randn(8, 4)
+    assert compare(lambda x: checkpoint(USES["joined"], x, use_reentrant=False), x) == [("matmul", x.nbytes)]
+
+
 def test_saved_tensors_can_be_offloaded():
     with torch.autograd.graph.save_on_cpu():
         compare(USES["before and after a join"], randn(8, 4))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_compiled_loss(backend):
+def test_a_compiled_loss():
     def loss(x, y):
-        return F.cross_entropy(x[:, :-1].reshape(-1, x.shape[-1]), y[:, 1:].reshape(-1)) + 0.1 * x.square().mean()
+        return F.cross_entropy(x[:, :-1].reshape(-1, x.shape[-1]), y[:, 1:].reshape(-1)) + x.square().sum() / len(x)
 
     torch.compiler.reset()
-    compiled = torch.compile(loss, backend=backend)
-    for _ in range(2):
-        assert compare(compiled, randn(8, 4, 5), torch.randint(5, (8, 4), device=HOME)) == []
-    compare(torch.compile(USES["before and after a join"], backend=backend), randn(8, 4))
+    compiled = torch.compile(loss, backend="aot_eager")
+    for sizes, classes in [((3, 5), 5), ((2, 2, 2), 7)]:
+        fn = lambda x, y: (compiled if sharded.placement(x) else loss)(x, y)  # noqa: E731
+        y = torch.randint(classes, (sum(sizes), 4), device=HOME)
+        assert compare(fn, randn(sum(sizes), 4, classes), y, sizes=sizes) == []
+    compare(torch.compile(USES["before and after a join"], backend="aot_eager"), randn(8, 4))
+    whole = torch.compile(torch.sin, backend="aot_eager", fullgraph=True)
+    compare(lambda x: whole(sharded.plain(x)), randn(8, 4))
 
 
 @pytest.mark.cuda

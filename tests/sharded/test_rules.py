@@ -132,6 +132,7 @@ STAYING = {
     "last token": lambda x: x[:, -1].softmax(-1),
     "some rows": lambda x: x[1:7:2] * 2,
     "one row": lambda x: x[5].exp(),
+    "one row's token": lambda x: x[-1, 2].exp(),
     "halves": lambda x: sum(half.square().sum(0) for half in x.chunk(2)),
     "split heads": lambda x: torch.mul(*x.chunk(2, -1)),
     "unbind": lambda x: torch.stack(x.unbind(1)[::-1], -1),
@@ -153,6 +154,11 @@ STAYING = {
 @pytest.mark.parametrize("name", STAYING)
 def test_forward_and_backward_stay_on_the_shards(name, sizes):
     assert compare(STAYING[name], randn(8, 4, 6), sizes=sizes) == []
+
+
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "elu", "silu", "hardtanh", "hardswish", "mish", "selu"])
+def test_an_inplace_flag_writes_to_the_tensor(name):
+    compare(lambda x: (getattr(F, name)(x, inplace=True), x)[1], randn(8, 3))
 
 
 def test_time_major_rows_stay_until_a_reshape_mixes_them():

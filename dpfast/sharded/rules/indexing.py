@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..geometry import bounds, resized
-from ..table import Call, Site, axes, named, require, rule
+from ..table import Call, DeclinedError, Site, axes, named, require, rule
 from ..tensor import placement, unwrap
 
 aten = torch.ops.aten
@@ -96,15 +96,21 @@ def _put_back(tensors: list[Tensor], site: Site) -> Tensor:
     places = [placement(tensor) for tensor in tensors]
     require(all(where is not None and where.dim == site.dim for where in places))
     require(len({(tensor.dtype, resized(tensor.shape, site.dim, 0)) for tensor in tensors}) == 1)
-    devices = [device for where in places if where is not None for device in where.devices]
-    require(_runs(devices) == _runs(site.origin.placement.devices) and len(_runs(devices)) > 1)
     shards = [shard for tensor in tensors for shard in unwrap(tensor)]
-    runs = itertools.groupby(shards, key=lambda shard: shard.device)
-    return site.assemble([torch.cat(list(run), site.dim) for _, run in runs], site.dim)
+    sizes = [shard.shape[site.dim] for shard in shards]
+    groups = []
+    for (start, stop), device in zip(_spans(site, sum(sizes)), site.origin.placement.devices, strict=True):
+        groups.append([shard for shard, (a, b) in zip(shards, bounds(sizes), strict=True) if start <= a and b <= stop])
+        require(all(shard.device == device for shard in groups[-1]))
+    require(sum(map(len, groups)) == len(shards))
+    return site.assemble([torch.cat(group, site.dim) for group in groups], site.dim)
 
 
-def _runs(devices: Any) -> list[torch.device]:
-    return [device for device, _ in itertools.groupby(devices)]
+def _spans(site: Site, rows: int) -> list[tuple[int, int]]:
+    """Where the model's own output was cut, on an axis that has a whole multiple of its rows."""
+    sizes = site.origin.placement.sizes
+    require(sum(sizes) and rows % sum(sizes) == 0)
+    return bounds([rows // sum(sizes) * size for size in sizes])
 
 
 @rule(aten.slice_backward.default)
@@ -122,8 +128,9 @@ def slice_backward(call: Call) -> Tensor:
 def select_backward(call: Call) -> Tensor:
     grad, shape, dim, index = call.args
     site, dim = call.site(grad), dim % len(shape)
-    if len(site.where.sizes) == 1 and len(site.origin.placement.sizes) > 1:  # one row, from one shard
-        return _pad_rows(call, grad.unsqueeze(dim), shape, dim, range(index % shape[dim], index % shape[dim] + 1))
+    if len(site.where.sizes) == 1:  # it may be one of the rows
+        with contextlib.suppress(DeclinedError):
+            return _pad_rows(call, grad.unsqueeze(dim), shape, dim, range(shape[dim])[index:][:1])
     rows = site.dim + (dim <= site.dim)
     results = [call.func(g, resized(shape, rows, g.shape[site.dim]), dim, index) for g in unwrap(grad)]
     return site.assemble(results, rows)
@@ -132,10 +139,7 @@ def select_backward(call: Call) -> Tensor:
 def _pad_rows(call: Call, grad: Tensor, shape: list[int], dim: int, rows: range) -> Tensor:
     """The gradient of a slice across the rows: each of the model's shards pads its own part with zeros."""
     site = call.site(grad)
-    cut = site.origin.placement
-    scale, rest = divmod(shape[dim], sum(cut.sizes))
-    require(not rest)
-    spans = bounds([scale * size for size in cut.sizes])
+    cut, spans = site.origin.placement, _spans(site, shape[dim])
     kept = [rows[len(range(rows.start, a, rows.step)) : len(range(rows.start, b, rows.step))] for a, b in spans]
     sizes = tuple(len(part) for part in kept if part)
     devices = tuple(device for part, device in zip(kept, cut.devices, strict=True) if part)

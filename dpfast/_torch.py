@@ -57,6 +57,13 @@ def storage_id(tensor: Tensor) -> int:
     return _C._storage_id(tensor)
 
 
+def borrowed(tensor: Tensor) -> Tensor:
+    """A tensor over the same memory that neither keeps it alive nor counts as its user."""
+    storage = tensor.untyped_storage()
+    alias = _C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of the axes."""
     if tensor.is_contiguous():
@@ -237,6 +244,10 @@ def replicates_itself(cls: type[nn.Module]) -> bool:
 
 def self_made_replica(module: nn.Module) -> nn.Module:
     return module._replicate_for_data_parallel()
+
+
+def plain_replica(module: nn.Module) -> nn.Module:
+    return nn.Module._replicate_for_data_parallel(module)
 
 
 def script_members(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -11,7 +11,7 @@ DeviceLike = int | str | torch.device
 CPU = torch.device("cpu")
 
 
-def parse(device: DeviceLike, argument: str) -> torch.device:
+def parse(device: DeviceLike, argument: str, must_exist: bool = True) -> torch.device:
     """One device, with its index filled in. As in `nn.DataParallel`, -1 is the CPU."""
     try:
         if isinstance(device, (str, torch.device)):
@@ -25,6 +25,8 @@ def parse(device: DeviceLike, argument: str) -> torch.device:
     if parsed.type != "cuda":
         raise ValueError(f"{argument} has {device!r}, but dpfast runs on CUDA devices and the CPU only.")
     count = torch.cuda.device_count()
+    if not must_exist:
+        return parsed
     if (parsed.index or 0) >= count:
         raise ValueError(
             f"{argument} has {device!r}, but torch sees {count} GPUs. Check the index and CUDA_VISIBLE_DEVICES."
@@ -32,10 +34,10 @@ def parse(device: DeviceLike, argument: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if parsed.index is None else parsed
 
 
-def parse_all(devices: Iterable[DeviceLike], argument: str) -> tuple[torch.device, ...]:
+def parse_all(devices: Iterable[DeviceLike], argument: str, must_exist: bool = True) -> tuple[torch.device, ...]:
     if isinstance(devices, str) or not isinstance(devices, Iterable):
         raise TypeError(f"{argument} must be a list of devices, such as [0, 1], not {devices!r}.")
-    parsed = tuple(parse(device, argument) for device in devices)
+    parsed = tuple(parse(device, argument, must_exist) for device in devices)
     if not parsed:
         raise ValueError(f"{argument} is empty. Give at least one device.")
     return parsed

@@ -139,7 +139,9 @@ class _Scatter(torch.autograd.Function):
             return None, None, None, None
         with streams.using(ctx.streams):
             if ctx.dim is None:
-                (stack,) = gather_many([[materialized(grad).unsqueeze(0) for grad in defined]], [0], ctx.device, ctx.route)
+                (stack,) = gather_many(
+                    [[materialized(grad).unsqueeze(0) for grad in defined]], [0], ctx.device, ctx.route
+                )
                 return None, None, None, stack.sum(0)
             pieces = [
                 torch.zeros(shape, dtype=defined[0].dtype, device=ctx.device) if grad is None else materialized(grad)

@@ -1,0 +1,172 @@
+"""Each lane's share of the batch: fixed, or learnt from time or from free memory."""
+
+from __future__ import annotations
+
+import collections
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+from .findings import Findings
+from .options import Options
+from .plan import Lane, Plan, apportion
+from .replicas import Layout, Weights
+from .timing import Stopwatch
+
+_MIB = 1 << 20
+
+
+class Balance:
+    """Fixed shares. None stands for `torch.chunk`'s sizes."""
+
+    measures_memory = False
+
+    def __init__(self, options: Options, findings: Findings, weights: Weights) -> None:
+        self._options, self._findings, self._weights = options, findings, weights
+        self.shares: Sequence[float] | None = None
+        if options.balance != "chunk":
+            self.shares = options.balance if isinstance(options.balance, tuple) else [1.0] * len(options.devices)
+
+    def adapt(self, layout: Layout, rows: int) -> None:
+        """Before a call: take in what has been measured."""
+
+    def observe(self, plan: Plan, loads: Sequence[float], watches: Sequence[Stopwatch], gathered: int) -> None:
+        """After a call. `loads` is each running lane's rows or cost."""
+
+    def observe_memory(self, lane: Lane, grown: int) -> None:
+        """In a lane, after its forward: the bytes that it holds for backward."""
+
+    def ran_out(self, device: torch.device | None) -> None:
+        """After an out-of-memory error."""
+
+
+class BySpeed(Balance):
+    """Moves the shares towards equal times, quickly at first. Once settled, only a large and lasting gain moves them."""
+
+    WINDOW, QUICK_WINDOWS = 3, 5
+    QUICK_GAIN, SETTLED_GAIN = 0.05, 0.2
+
+    def __init__(self, options: Options, findings: Findings, weights: Weights) -> None:
+        super().__init__(options, findings, weights)
+        self._pending: collections.deque[tuple[Sequence[float], Sequence[Stopwatch]]] = collections.deque(maxlen=32)
+        self._rates: list[dict[int, float]] = []
+        self._warm = False  # the first call with new shapes pays for allocation and autotuning
+        self._windows = 0
+        self._doubted = False
+
+    def observe(self, plan: Plan, loads: Sequence[float], watches: Sequence[Stopwatch], gathered: int) -> None:
+        if self._warm and len(watches) > 1 and all(loads):
+            self._pending.append((loads, watches))
+        self._warm = True
+
+    def adapt(self, layout: Layout, rows: int) -> None:
+        while self._pending and all(watch.is_ready for watch in self._pending[0][1]):
+            loads, watches = self._pending.popleft()
+            pairs = zip(loads, watches, strict=True)
+            self._rates.append({watch.lane.index: load / max(watch.seconds(), 1e-9) for load, watch in pairs})
+        if len(self._rates) < self.WINDOW or not rows or self.shares is None:
+            return
+        samples, self._rates = self._rates, []
+        rates = {i: statistics.median(s[i] for s in samples if i in s) for i in set().union(*samples)}
+        # A lane without rows was not measured. It is taken to be as fast as the slowest, so that it can come back.
+        proposed = [rates.get(i, min(rates.values())) for i in range(len(self.shares))]
+        self._windows += 1
+        settled = self._windows > self.QUICK_WINDOWS
+        gain = 1 - self._time(proposed, proposed, rows) / self._time(self.shares, proposed, rows)
+        better = gain > (self.SETTLED_GAIN if settled else self.QUICK_GAIN)
+        if better and (self._doubted or not settled):
+            self.shares, self._warm, better = proposed, False, False
+            self._pending.clear()
+            if settled:
+                self._windows = self.QUICK_WINDOWS - 2
+        self._doubted = better
+
+    def _time(self, shares: Sequence[float], rates: Sequence[float], rows: int) -> float:
+        loads = [share / sum(shares) for share in shares] if self._options.cost else apportion(rows, shares)
+        return max(load / rate for load, rate in zip(loads, rates, strict=True))
+
+
+class ByMemory(Balance):
+    """Shares in proportion to the rows that each device has room for. They move only when that room really does."""
+
+    measures_memory = True
+    DRIFT = 0.05  # of the batch
+    SLACK = 20 * _MIB  # torch's allocator takes memory in segments of this size
+
+    def __init__(self, options: Options, findings: Findings, weights: Weights) -> None:
+        super().__init__(options, findings, weights)
+        self._row_bytes = [0.0] * len(options.devices)
+        self._output_row_bytes = 0.0
+        self._trust = [1.0] * len(options.devices)  # falls when a device runs out in spite of the estimate
+        self._settled = False
+
+    def observe(self, plan: Plan, loads: Sequence[float], watches: Sequence[Stopwatch], gathered: int) -> None:
+        self._output_row_bytes = gathered / max(plan.rows, 1)
+
+    def observe_memory(self, lane: Lane, grown: int) -> None:
+        if lane.size and grown > 0:
+            self._row_bytes[lane.index] = grown / lane.size
+
+    def ran_out(self, device: torch.device | None) -> None:
+        self._settled = False
+        for index, own in enumerate(self._options.devices):
+            if own == device:
+                self._trust[index] *= 0.7
+
+    def adapt(self, layout: Layout, rows: int) -> None:
+        devices = self._options.devices
+        rooms = self._rooms(layout, rows)
+        row_bytes = max(*self._row_bytes, 1.0)
+        fits = [
+            max(room - self.SLACK, room / 4) * trust / row_bytes if room >= row_bytes else 0.0
+            for room, trust in zip(rooms, self._trust, strict=True)
+        ]
+        if not any(fits):  # the estimate may be too careful, and the first device has the weights already
+            fits[0] = 1.0
+        assert self.shares is not None
+        old, new = ([share / sum(shares) for share in shares] for shares in (self.shares, fits))
+        drift = sum(abs(before - now) for before, now in zip(old, new, strict=True)) / 2
+        overfull = any(size > fit for size, fit in zip(apportion(rows, old), fits, strict=True))
+        relieved = overfull and all(size <= fit for size, fit in zip(apportion(rows, new), fits, strict=True))
+        if self._settled and drift <= self.DRIFT and not relieved and [not s for s in old] == [not s for s in new]:
+            return
+        for index, fit in enumerate(fits):
+            if not fit:
+                self._weights.mirror.drop(index)
+                seen = f"{devices[index]} has too little free memory for a replica and its rows, so it is left out."
+                self._findings.warn(
+                    f"full {index}", seen, "It joins again when memory is freed; or take it out of device_ids."
+                )
+        self.shares, self._settled = new, True
+
+    def _rooms(self, layout: Layout, rows: int) -> list[float]:
+        """Each lane's bytes for activations: what is free, less its weights, its gradients and their packed copy."""
+        devices = self._options.devices
+        strided = [tensor for tensor in layout.tensors if tensor.layout is torch.strided]
+        trained = [tensor for tensor in strided if tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()]
+        weights, grads = (sum(tensor.nbytes for tensor in tensors) for tensors in (strided, trained))
+        free = {device: _free_bytes(device) / devices.count(device) for device in set(devices)}
+        rooms = []
+        for index, device in enumerate(devices):
+            room = free[device] - 2 * grads
+            if index:
+                room -= weights - self._weights.mirror.held_bytes(index)
+            else:  # zero_grad frees these, and the share must not depend on when it is called
+                room += sum(p.nbytes for p in trained if p.grad is not None) - grads
+            if device == self._options.output_device:
+                room -= 3 * self._output_row_bytes * rows  # the output, its gradient and the loss's own copy
+            rooms.append(room)
+        return rooms
+
+
+def _free_bytes(device: torch.device) -> float:
+    free, total = torch.cuda.mem_get_info(device)
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, allocated = (stats[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
+    return min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(device)) - allocated
+
+
+def make_balance(options: Options, findings: Findings, weights: Weights) -> Balance:
+    learnt = {"speed": BySpeed, "memory": ByMemory if options.home.type == "cuda" else Balance}
+    return learnt.get(options.balance, Balance)(options, findings, weights)  # type: ignore[arg-type]

@@ -1,0 +1,18 @@
+"""From a call's arguments to each shard's arguments."""
+
+from .arguments import Arguments, Way
+from .batch import find_batch, row_costs
+from .shards import Shard, scatter_arguments, to_device
+from .signature import signature_of, with_rnn_axes
+
+__all__ = [
+    "Arguments",
+    "Shard",
+    "Way",
+    "find_batch",
+    "row_costs",
+    "scatter_arguments",
+    "signature_of",
+    "to_device",
+    "with_rnn_axes",
+]

@@ -1,0 +1,142 @@
+"""A call's arguments, with a slot in place of each leaf that must be cut or moved."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .. import ragged, tree
+from ..options import Options
+from ..tree import DEFAULT, Kind, Node, Path, Slot
+from .signature import Signature
+
+_CACHED: Any = object()  # the rule inside a key-value cache, whose tensors have the batch first or not at all
+
+
+class Way(enum.Enum):
+    """How a leaf reaches the shards."""
+
+    CUT = enum.auto()
+    CHUNK = enum.auto()  # cut by its own size, as nn.DataParallel does
+    WHOLE = enum.auto()
+    PER_LANE = enum.auto()
+    HOST = enum.auto()
+    HOST_WHOLE = enum.auto()
+    ITEMS = enum.auto()
+    PACKED = enum.auto()
+    DEVICE = enum.auto()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Leaf:
+    path: Path
+    value: Any
+    rule: Any
+    way: Way
+    size: int = 0
+    axis: int = 0
+
+
+class Arguments:
+    def __init__(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], signature: Signature, options: Options, cut: bool = True
+    ) -> None:
+        self.leaves: list[Leaf] = []
+        self.caches: list[Node] = []
+        self.passed: list[tuple[Path, Any]] = []  # what each lane gets whole although nobody asked for that
+        self._dim, self._keywords, self._cut = options.dim, list(kwargs), cut
+        self._seen: dict[tuple[int, int], Any] = {}
+        paths = [*map(signature.path, range(len(args))), *(Path(name, (name,)) for name in kwargs)]
+        values = [*args, *kwargs.values()]
+        self.opened = [(path, tree.opened(value, path.text)) for path, value in zip(paths, values, strict=True)]
+        self.trees = [
+            self._read(value, path, signature.rule(options.in_dims, path.text, i if i < len(args) else None))
+            for i, (path, value) in enumerate(self.opened)
+        ]
+
+    def of(self, *ways: Way) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.way in ways]
+
+    def build(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+        """From one value for each leaf: the arguments, the keywords, and the key-value caches among them."""
+        built: dict[Node, Any] = {}
+        members = [tree.build(member, values, built) for member in self.trees]
+        count = len(members) - len(self._keywords)
+        keywords = dict(zip(self._keywords, members[count:], strict=True))
+        return members[:count], keywords, [built[cache] for cache in self.caches]
+
+    def _read(self, value: Any, path: Path, rule: Any) -> Any:
+        if type(value) in tree.ATOMS:
+            return value
+        key = id(value), id(rule)  # one tensor passed twice stays one tensor: attention tests `query is key`
+        if key not in self._seen:
+            read = self._read_node if type(value) is Node else self._read_leaf
+            self._seen[key] = read(value, path, rule)
+        return self._seen[key]
+
+    def _read_node(self, node: Node, path: Path, rule: Any) -> Any:
+        if rule == "items" and node.kind is Kind.SEQUENCE:
+            return self._add(Leaf(path, node, rule, Way.ITEMS, len(node.children)))
+        if node.kind is Kind.CACHE and rule is not _CACHED:
+            self.caches.append(self._read_node(node, path, _CACHED))
+            return self.caches[-1]
+        rules = tree.rules_below(rule, node, path, "in_dims")
+        children = node.children
+        if not tree.ATOMS.issuperset(map(type, children)):
+            members = zip(children, node.keys, rules, strict=True)
+            children = [self._read(child, node.path(path, key), below) for child, key, below in members]
+        read = node.holding(children)
+        if rule is _CACHED or any(type(leaf) is Slot for _, leaf in tree.leaves(read, path)):
+            return read
+        if rule == "host" and node.kind is Kind.SEQUENCE:
+            return self._add(Leaf(path, node, rule, Way.ITEMS, len(children)))
+        self._pass(node.source, path, rule)
+        # As in nn.DataParallel, each lane may pop from a list or dict of its own, and all may fill an empty one.
+        return read if children and type(node.source) in (list, dict) else node.source
+
+    def _read_leaf(self, value: Any, path: Path, rule: Any) -> Any:
+        if isinstance(rule, (Mapping, tuple, list)):
+            raise ValueError(f"in_dims has {rule!r} for {path}, which is one {type(value).__name__}. Give one entry.")
+        if isinstance(value, Tensor):
+            return self._add(self._tensor_leaf(value, path, rule))
+        if isinstance(value, PackedSequence):
+            return self._add(Leaf(path, value, rule, Way.WHOLE if rule is None else Way.PACKED, ragged.count(value)))
+        if rule is _CACHED and isinstance(value, torch.device):
+            return self._add(Leaf(path, value, rule, Way.DEVICE))
+        if rule in ("items", "host") and hasattr(value, "__getitem__") and hasattr(value, "__len__"):
+            return self._add(Leaf(path, value, rule, Way.ITEMS, len(value)))  # such as a NumPy array
+        return self._pass(value, path, rule)
+
+    def _tensor_leaf(self, tensor: Tensor, path: Path, rule: Any) -> Leaf:
+        if rule is None or not self._cut or tensor.ndim < (2 if rule is _CACHED else 1):
+            return Leaf(path, tensor, rule, Way.HOST_WHOLE if rule == "host" else Way.WHOLE)
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise TypeError(
+                f"{path} is a sparse, nested or quantized tensor, which cannot be cut into rows. Make it dense, "
+                f"or pass {path.entry(None)} if every device needs all of it."
+            )
+        if rule in ("items", _CACHED) or (rule == "host" and tensor.ndim == 1):
+            axis = 0
+        else:
+            axis = self._dim if rule in (DEFAULT, "host") else rule
+        if not -tensor.ndim <= axis < tensor.ndim:
+            raise ValueError(
+                f"{path} has shape {list(tensor.shape)}, with no axis {axis} to cut. Give its batch axis, as in "
+                f'{path.entry(0)}. None sends all of it to each device, and "host" cuts it and leaves it on the CPU.'
+            )
+        return Leaf(path, tensor, rule, Way.HOST if rule == "host" else Way.CUT, tensor.shape[axis], axis % tensor.ndim)
+
+    def _add(self, leaf: Leaf) -> Slot:
+        self.leaves.append(leaf)
+        return Slot(len(self.leaves) - 1)
+
+    def _pass(self, value: Any, path: Path, rule: Any) -> Any:
+        if rule is DEFAULT:
+            self.passed.append((path, value))
+        return value

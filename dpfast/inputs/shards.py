@@ -1,0 +1,139 @@
+"""Each shard's part of the arguments, on its device. All plain tensors of a call move together."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .. import ragged, sharded, tree
+from ..links import Route, place
+from ..plan import Lane, Plan, chunk_sizes
+from ..transfer import Cut, gather_many, materialized, scatter_many
+from ..tree import Node, Slot
+from .arguments import Arguments, Leaf, Way
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Shard:
+    lane: Lane
+    values: list[Any]  # one for each leaf of the arguments
+
+
+def scatter_arguments(arguments: Arguments, plan: Plan, route: Route) -> list[Shard]:
+    post = _Post(plan, route)
+    columns = [post.column(leaf) for leaf in arguments.leaves]
+    pieces = [piece for cut in scatter_many(post.cuts, post.devices, route) for piece in cut]
+    return [Shard(lane, [tree.build(column[i], pieces) for column in columns]) for i, lane in enumerate(plan.shards)]
+
+
+def to_device(arguments: Arguments, device: torch.device, route: Route) -> tuple[list[Any], dict[str, Any]]:
+    """The whole arguments for one device. What is there already is passed as it is."""
+
+    def moved(value: Any) -> Any:
+        return _placed(value, device, route) if isinstance(value, (Tensor, PackedSequence)) else value
+
+    values = [
+        tree.build(tree.mapped(leaf.value, moved if leaf.rule != "host" else _same), ()) for leaf in arguments.leaves
+    ]
+    args, kwargs, caches = arguments.build(values)
+    for node, cache in zip(arguments.caches, caches, strict=True):  # forward must update the caller's own cache
+        vars(node.source).update(vars(cache))
+        cache.__dict__ = vars(node.source)
+    return args, kwargs
+
+
+class _Post:
+    """Collects the cuts of one call. A column has one value for each shard, with slots for pieces yet to come."""
+
+    def __init__(self, plan: Plan, route: Route) -> None:
+        self.plan, self.route = plan, route
+        self.devices = [shard.device for shard in plan.shards]
+        self.cuts: list[Cut] = []
+        self._pieces = 0
+
+    def column(self, leaf: Leaf) -> Sequence[Any]:
+        shards, value = self.plan.shards, leaf.value
+        match leaf.way:
+            case Way.CUT if sharded.placement(value) is not None:
+                return self._recut(value, leaf.axis)
+            case Way.CUT:
+                return self._send(value, leaf.axis, [shard.size for shard in shards], self.devices)
+            case Way.CHUNK:
+                return self._send(
+                    value, leaf.axis, chunk_sizes(leaf.size, len(self.plan.sizes))[: len(shards)], self.devices
+                )
+            case Way.WHOLE:
+                return self._by_lane(self._whole(value, [lane.device for lane in self.plan.lanes]))
+            case Way.PER_LANE:
+                rows = [(value[lane.index % len(value), None], lane.device) for lane in self.plan.lanes]
+                return self._by_lane([self._whole(row, [device])[0] for row, device in rows])
+            case Way.HOST:
+                return [piece.clone() for piece in value.cpu().split([shard.size for shard in shards], leaf.axis)]
+            case Way.HOST_WHOLE:
+                return [value.cpu()] * len(shards)
+            case Way.ITEMS:
+                return [self._items(leaf, shard) for shard in shards]
+            case Way.PACKED:
+                return ragged.split_packed(value, shards, self.route)
+            case Way.DEVICE:
+                return self.devices
+
+    def _send(self, tensor: Tensor, dim: int | None, sizes: Sequence[int], devices: list[torch.device]) -> list[Slot]:
+        self.cuts.append(Cut(materialized(sharded.plain(tensor)), dim, sizes, devices))
+        self._pieces += len(devices)
+        return [Slot(index) for index in range(self._pieces - len(devices), self._pieces)]
+
+    def _whole(self, value: Any, devices: list[torch.device]) -> Sequence[Any]:
+        if isinstance(value, PackedSequence) or value.layout != torch.strided or value.is_quantized or value.is_nested:
+            return [_placed(value, device, self.route) for device in devices]
+        return self._send(value, None, (), devices)
+
+    def _by_lane(self, values: Sequence[Any]) -> list[Any]:
+        """A lane's micro-batches share one copy."""
+        by_index = {lane.index: value for lane, value in zip(self.plan.lanes, values, strict=True)}
+        return [by_index[shard.index] for shard in self.plan.shards]
+
+    def _items(self, leaf: Leaf, shard: Lane) -> Any:
+        if type(leaf.value) is not Node:
+            return leaf.value[shard.rows]
+
+        def sent(value: Any) -> Any:
+            return self._whole(value, [shard.device])[0] if isinstance(value, (Tensor, PackedSequence)) else value
+
+        return tree.mapped(leaf.value.holding(leaf.value.children[shard.rows]), sent)
+
+    def _recut(self, tensor: Tensor, axis: int) -> Sequence[Any]:
+        """Another wrapper's output: rows go from where they are, which is mostly the right device already."""
+        placement = sharded.placement(tensor)
+        if placement is None or placement.dim != axis or not self.plan.rows:
+            return self._send(tensor, axis, [shard.size for shard in self.plan.shards], self.devices)
+        pieces = sharded.unwrap(tensor)
+        bounds = list(itertools.pairwise([0, *itertools.accumulate(placement.sizes)]))
+        column = []
+        for shard in self.plan.shards:
+            spans = [(max(start, shard.rows.start), min(stop, shard.rows.stop), start) for start, stop in bounds]
+            parts = [
+                piece if last - first == piece.shape[axis] else piece.narrow(axis, first - start, last - first)
+                for piece, (first, last, start) in zip(pieces, spans, strict=True)
+                if first < last
+            ]
+            column += gather_many([parts], [axis], shard.device, self.route)
+        return column
+
+
+def _placed(value: Tensor | PackedSequence, device: torch.device, route: Route) -> Any:
+    if isinstance(value, Tensor):
+        return place(sharded.plain(value), device, route)
+    data, batch_sizes, *orders = value
+    orders = [order if order is None else place(order, device, route) for order in orders]
+    return PackedSequence(place(data, device, route), batch_sizes, *orders)
+
+
+def _same(value: Any) -> Any:
+    return value

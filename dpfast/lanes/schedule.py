@@ -1,0 +1,100 @@
+"""Which thread runs which lane. The caller runs the first itself; lanes that share a device take turns."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _torch
+from ..plan import Lane
+from .meeting import Abandoned, Meeting
+from .modes import Modes
+from .workers import shared_pool
+
+
+class Job(NamedTuple):
+    lane: Lane
+    run: Callable[[], Any]
+
+
+class Failure(NamedTuple):
+    lane: Lane
+    error: BaseException
+
+
+def turn_groups(lanes: Sequence[Lane], in_turn: bool) -> list[Hashable]:
+    """Lanes on one device share its random generator, so their order must be fixed for a seed to repeat a run."""
+    return [None if in_turn else lane.device for lane in lanes]
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self._pool = shared_pool()
+        self._running: list[threading.Event] = []
+
+    def run(self, jobs: Sequence[Job], modes: Modes, in_turn: bool, meeting: Meeting | None) -> list[Any] | Failure:
+        """Each job's result, or the first lane's failure. After Ctrl-C, the other lanes end in the background."""
+        teams: dict[Hashable, list[int]] = {}
+        for seat, group in enumerate(turn_groups([job.lane for job in jobs], in_turn)):
+            teams.setdefault(seat if meeting else group, []).append(seat)
+        own, *others = teams.values()
+        outcomes: list[Any] = [None] * len(jobs)
+        if others and jobs[0].lane.device.type == "cuda":
+            _torch.load_linalg()
+        try:
+            for seats in others:
+                task = functools.partial(contextvars.copy_context().run, _work, jobs, seats, outcomes, meeting, modes)
+                done = threading.Event()
+                self._pool.start(jobs[seats[0]].lane.device, task, done)
+                self._running.append(done)
+            _work(jobs, own, outcomes, meeting, None)
+            self.drain()
+        except BaseException:
+            if meeting:
+                meeting.abandon()
+            raise
+        failure = next((outcome for outcome in outcomes if type(outcome) is Failure), None)
+        if failure is None:
+            return outcomes
+        outcomes.clear()  # the error's frames refer to this list
+        return failure
+
+    def drain(self) -> None:
+        """Wait for the lanes of this call, or of one that was interrupted."""
+        while self._running:
+            if self._running[-1].wait(0.1):  # on Windows, only a wait that ends lets Ctrl-C through
+                self._running.pop()
+
+
+def _work(
+    jobs: Sequence[Job], seats: list[int], outcomes: list[Any], meeting: Meeting | None, modes: Modes | None
+) -> None:
+    """`modes` is None on the caller's own thread, where Ctrl-C must not be kept waiting."""
+    for seat in seats:
+        lane, run = jobs[seat]
+        try:
+            with modes.on_worker() if modes else contextlib.nullcontext(), _on_device(lane.device):
+                if meeting:
+                    meeting.enter(seat)
+                outcomes[seat] = run()
+        except Abandoned:
+            return
+        except BaseException as error:
+            if meeting:
+                meeting.abandon()
+            if modes is None and not isinstance(error, Exception):
+                raise
+            outcomes[seat] = Failure(lane, error)
+            return
+        if meeting:
+            meeting.leave(seat)
+
+
+def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()

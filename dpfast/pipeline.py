@@ -1,0 +1,144 @@
+"""One call from arguments to output, and the state that lasts between calls."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _torch, diagnosis
+from .balance import make_balance
+from .batchnorm import refuse_scripted
+from .findings import Findings
+from .forward import Forward
+from .graphs import Graphs
+from .inputs import Arguments, Way, find_batch, row_costs, scatter_arguments, signature_of, with_rnn_axes
+from .lanes import Failure, Meeting, Modes, Schedule, turn_groups
+from .options import Options
+from .outputs import Joiner, Result
+from .plan import Plan, make_plan
+from .record import Record
+from .replicas import LaneWeights, Layout, Lease, Weights, keep_buffers
+
+
+class Pipeline:
+    def __init__(self, options: Options, findings: Findings) -> None:
+        self.options, self.findings = options, findings
+        self.last: Record | None = None
+        self._calls = 0
+        self._weights = Weights()
+        self._balance = make_balance(options, findings, self._weights)
+        self._schedule = Schedule()
+        self._graphs = Graphs(findings) if options.graphs else None
+        self._one_call = threading.RLock()
+        self._awaits_recompute = False
+
+    def run(self, module: nn.Module, method: str, options: Options, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`options` are the wrapper's, with what `method()` has changed."""
+        with self._one_call:
+            self._schedule.drain()
+            try:
+                return self._run(module, method, options, args, kwargs)
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    self._balance.ran_out(diagnosis.full_device(error))
+                    diagnosis.explain_out_of_memory(error, options)
+                diagnosis.free_frames(error)
+                raise
+
+    def _run(
+        self, module: nn.Module, method: str, options: Options, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        record = Record(options.peer_access)
+        with record.phase("plan"):
+            options = with_rnn_axes(options, module, method, args[0] if args else kwargs.get("input"))
+            layout = Layout(module, options.home)
+            arguments = Arguments(args, kwargs, signature_of(module, method), options)
+            rows = find_batch(arguments, options, self.findings)
+            costs = row_costs(options, rows or 0, args, kwargs)
+            modes = Modes(options.devices)
+            plan = self._plan(layout, arguments, rows, costs, modes)
+        with record.phase("scatter"):
+            shards = scatter_arguments(arguments, plan, record.route)
+        with record.phase("weights"):
+            weights = self._weights.prepare(layout, plan.lanes, record.route, record.gradients_arrived)
+        with record.phase("forward"):
+            forward = self._forward(layout, method, arguments, plan, modes, record)
+            lease = Lease(forward.replicas)
+            results = self._run_lanes(forward, weights, shards, plan, modes)
+        with record.phase("gather"):
+            joiner = self._joiner(results, options, arguments, modes, record)
+            output = joiner.join([cache.source for cache in arguments.caches])
+        if layout.binder.cyclic:
+            lease.attach(joiner.tensors)
+        self._take_stock(forward, plan, costs, joiner, record)
+        return output
+
+    def _plan(
+        self, layout: Layout, arguments: Arguments, rows: int | None, costs: list[float] | None, modes: Modes
+    ) -> Plan:
+        if not (modes.recomputing or self._awaits_recompute):  # a checkpoint must see the same cut twice
+            self._balance.adapt(layout, rows or 0)
+        self._awaits_recompute = not modes.recomputing and (self._awaits_recompute or modes.checkpointed)
+        # Given arguments but no tensor, nn.DataParallel runs every device, and people use that to draw samples.
+        every_lane = bool(arguments.trees) and not arguments.leaves
+        options = self.options
+        plan = make_plan(options.devices, rows or 0, self._balance.shares, costs, options.micro_batch, every_lane)
+        diagnosis.note_idle_lanes(plan, options, self._balance.shares, self.findings, first_call=self.last is None)
+        return plan
+
+    def _forward(
+        self, layout: Layout, method: str, arguments: Arguments, plan: Plan, modes: Modes, record: Record
+    ) -> Forward:
+        options = self.options
+        graphs = self._graphs if self._graphs and self._graphs.serve(layout, arguments, modes) else None
+        # Hooks pass values through objects that all lanes share, and neither dynamo nor capture is thread-safe.
+        in_turn = modes.observed or layout.has_forward_hooks or layout.compiled or graphs is not None
+        meeting = None
+        if options.sync_batchnorm and len(plan.lanes) > 1:
+            refuse_scripted(layout)
+            meeting = Meeting(turn_groups(plan.lanes, in_turn))
+        recompute = options.micro_batch is not None
+        return Forward(layout, method, arguments, record.route, self._balance, in_turn, recompute, meeting, graphs)
+
+    def _run_lanes(
+        self, forward: Forward, weights: list[LaneWeights], shards: Any, plan: Plan, modes: Modes
+    ) -> list[Result]:
+        layout = forward.layout
+        budget = _torch.compile_budget(len(plan.lanes)) if layout.compiled else contextlib.nullcontext()
+        with modes.around_lanes(), budget:
+            outcome = self._schedule.run(forward.jobs(weights, shards), modes, forward.in_turn, forward.meeting)
+        if isinstance(outcome, Failure):
+            diagnosis.explain_failure(outcome, layout, forward.arguments, plan, self.options)
+            raise outcome.error
+        for replicas in forward.replicas.values():
+            for replica in replicas:
+                replica.hand_back()
+        if plan.lanes[0].index:
+            keep_buffers(layout, weights[0], forward.route)
+        return [result for results in outcome for result in results]
+
+    def _joiner(
+        self, results: list[Result], options: Options, arguments: Arguments, modes: Modes, record: Record
+    ) -> Joiner:
+        if modes.checkpointed or len(options.devices) == 1:  # ops on shards would unpack a checkpoint in many threads
+            options = dataclasses.replace(options, outputs="gathered")
+        packed = [leaf.value for leaf in arguments.of(Way.PACKED)]
+        return Joiner(results, options, record.route, self.findings, packed, bool(arguments.of(Way.ITEMS)))
+
+    def _take_stock(
+        self, forward: Forward, plan: Plan, costs: list[float] | None, joiner: Joiner, record: Record
+    ) -> None:
+        loads = [sum(costs[lane.rows]) if costs else lane.size for lane in plan.lanes]
+        self._balance.observe(plan, loads, forward.watches, joiner.gathered_bytes)
+        self._calls += 1
+        if self._calls.bit_count() == 1:  # ever more rarely, since these read every attribute
+            diagnosis.note_lost_writes(forward.layout, forward.replicas, self.findings)
+            diagnosis.note_shared_tables(forward.arguments, joiner.tensors, plan, self.findings)
+        record.close(plan, forward.watches, joiner.gathered_bytes)
+        self.last = record

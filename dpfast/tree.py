@@ -1,0 +1,213 @@
+"""Nested arguments and outputs, taken apart and put together again with their types kept."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn.utils.rnn import PackedSequence
+
+from . import _torch
+
+MAX_DEPTH = 32
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size})
+DEFAULT: Any = object()  # `in_dims` or `out_dims` has no entry
+
+
+class Path(NamedTuple):
+    """Where a leaf stands: as the user would write it, and as the keys that lead to it."""
+
+    text: str
+    keys: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        return self.text
+
+    def entry(self, rule: Any, option: str = "in_dims") -> str:
+        """The option that gives this leaf `rule`, ready to paste."""
+        for key in reversed(self.keys):
+            rule = {key: rule}
+        return f"{option}={rule!r}".replace("'", '"')
+
+
+class Kind(enum.Enum):
+    SEQUENCE = enum.auto()  # its children go by position
+    MAPPING = enum.auto()
+    RECORD = enum.auto()  # a named tuple or a dataclass
+    CACHE = enum.auto()  # a transformers key-value cache, or one of its layers
+    DISTRIBUTION = enum.auto()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """A container as it was when `opened`. Each child is a Node or a leaf."""
+
+    source: Any
+    kind: Kind
+    keys: Sequence[Any]
+    children: list[Any]
+    rebuild: Callable[[list[Any]], Any]
+
+    def path(self, parent: Path, key: Any) -> Path:
+        step = f"[{key!r}]" if self.kind in (Kind.SEQUENCE, Kind.MAPPING) else f".{key}"
+        return Path(parent.text + step, (*parent.keys, key))
+
+    def holding(self, children: list[Any]) -> Node:
+        return Node(self.source, self.kind, self.keys, children, self.rebuild)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slot:
+    """A leaf that `build` takes from a list of values."""
+
+    index: int
+
+
+def opened(value: Any, name: str) -> Any:
+    """`value` with each container replaced by a Node. A container that is reached twice gives one Node."""
+    return _opened(value, name, {}, 0)
+
+
+def _opened(value: Any, name: str, seen: dict[int, Node | None], depth: int) -> Any:
+    if type(value) in ATOMS or isinstance(value, Tensor):
+        return value
+    if id(value) in seen:
+        if seen[id(value)] is None:
+            raise ValueError(f"{name} contains itself, so it cannot be split or joined. Remove the reference.")
+        return seen[id(value)]
+    node = _node(value)
+    if node is None:
+        return value
+    if depth == MAX_DEPTH:
+        raise ValueError(f"{name} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    seen[id(value)] = None
+    node.children = [_opened(child, name, seen, depth + 1) for child in node.children]
+    seen[id(value)] = node
+    return node
+
+
+def build(tree: Any, values: Sequence[Any], built: dict[Node, Any] | None = None) -> Any:
+    """The containers again, with each Slot filled from `values`."""
+    if type(tree) is Slot:
+        return values[tree.index]
+    if type(tree) is not Node:
+        return tree
+    built = {} if built is None else built
+    if tree not in built:
+        built[tree] = tree.rebuild([build(child, values, built) for child in tree.children])
+    return built[tree]
+
+
+def leaves(tree: Any, path: Path, seen: set[Node] | None = None) -> Iterator[tuple[Path, Any]]:
+    if type(tree) is not Node:
+        yield path, tree
+    elif tree not in (seen := set() if seen is None else seen):
+        seen.add(tree)
+        for key, child in zip(tree.keys, tree.children, strict=True):
+            yield from leaves(child, tree.path(path, key), seen)
+
+
+def mapped(tree: Any, function: Callable[[Any], Any], done: dict[int, Any] | None = None) -> Any:
+    """The same tree, with `function` of each leaf. A leaf that stands twice is mapped once."""
+    done = {} if done is None else done
+    if id(tree) not in done:
+        if type(tree) is Node:
+            done[id(tree)] = tree.holding([mapped(child, function, done) for child in tree.children])
+        else:
+            done[id(tree)] = function(tree)
+    return done[id(tree)]
+
+
+def rules_below(rule: Any, node: Node, path: Path, option: str) -> list[Any]:
+    """One rule for each child. A rule that is no container holds for all that is below it."""
+    if isinstance(rule, Mapping):
+        if node.kind is not Kind.SEQUENCE or all(key in node.keys for key in rule):
+            return [rule.get(key, DEFAULT) for key in node.keys]  # a spare key may come and go, as a loss does
+    elif not isinstance(rule, (tuple, list)):
+        return [rule] * len(node.keys)
+    elif len(rule) == len(node.keys):
+        return list(rule)
+    raise ValueError(
+        f"{option} has {rule!r} for {path}, which is a {type(node.source).__name__} of {len(node.keys)}. "
+        "Give one entry for each of its members, or one for all."
+    )
+
+
+def hidden_tensors(value: Any) -> list[Tensor]:
+    """The tensors among the attributes of an object that cannot be opened."""
+    if isinstance(value, (torch.nn.Module, type, types.ModuleType)):
+        return []
+    return [field for field in getattr(value, "__dict__", {}).values() if isinstance(field, Tensor)]
+
+
+def _node(value: Any) -> Node | None:
+    cls = type(value)
+    if cls is list or cls is tuple:
+        return Node(value, Kind.SEQUENCE, range(len(value)), list(value), cls)
+    if isinstance(value, (PackedSequence, type, torch.nn.Module)):
+        return None
+    if isinstance(value, (dict, collections.UserDict)):
+        return _keyed(value, Kind.MAPPING, value, _mapping_like)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return Node(value, Kind.RECORD, value._fields, list(value), cls._make)
+    if isinstance(value, Distribution):
+        return _keyed(value, Kind.DISTRIBUTION, _torch.distribution_fields(value), _object_like)
+    if _is_cache(cls):
+        return _keyed(value, Kind.CACHE, vars(value), _object_like)
+    if dataclasses.is_dataclass(value):
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+        return _keyed(value, Kind.RECORD, getattr(value, "__dict__", {}) | fields, _object_like)
+    if isinstance(value, types.SimpleNamespace):
+        return _keyed(value, Kind.RECORD, vars(value), _object_like)
+    if (registered := _torch.pytree_node(cls)) is not None:
+        children, context = registered.flatten_fn(value)
+        children = list(children)
+        return Node(
+            value, Kind.SEQUENCE, range(len(children)), children, lambda new: registered.unflatten_fn(new, context)
+        )
+    if isinstance(value, Mapping):
+        return _keyed(value, Kind.MAPPING, value, lambda _, keys, new: cls(dict(zip(keys, new, strict=True))))
+    if isinstance(value, (list, tuple, collections.UserList)):
+        return Node(value, Kind.SEQUENCE, range(len(value)), list(value), cls)
+    return None
+
+
+def _keyed(value: Any, kind: Kind, members: Mapping[Any, Any], like: Callable[..., Any]) -> Node:
+    keys = list(members.keys())
+    return Node(value, kind, keys, [members[key] for key in keys], functools.partial(like, value, keys))
+
+
+def _mapping_like(template: Any, keys: list[Any], values: list[Any]) -> Any:
+    if type(template) is dict:
+        return dict(zip(keys, values, strict=True))
+    mapping = copy.copy(template)
+    attributes = getattr(mapping, "__dict__", {})
+    if getattr(template, "__dict__", None) is template:  # the attribute-dict idiom, which `copy` undoes
+        mapping.__dict__ = mapping
+    mapping.clear()
+    for key, value in zip(keys, values, strict=True):
+        if key in attributes and attributes[key] is template.get(key):
+            attributes[key] = value
+        mapping[key] = value
+    return mapping
+
+
+def _object_like(template: Any, names: list[str], values: list[Any]) -> Any:
+    instance = copy.copy(template)
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(instance, name, value)  # it may be frozen
+    return instance
+
+
+@functools.lru_cache(maxsize=256)
+def _is_cache(cls: type) -> bool:
+    return any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__)

@@ -1,0 +1,227 @@
+"""The drop-in replacement for `nn.DataParallel`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from . import _torch, devices
+from .devices import CPU, DeviceLike
+from .findings import Findings
+from .inputs import Arguments, signature_of, to_device
+from .links import Route
+from .options import Options
+from .pipeline import Pipeline
+from .report import Report, make_report
+
+T = TypeVar("T", bound=nn.Module)
+
+_STEPS = {name: getattr(nn.DataParallel, name) for name in ("scatter", "replicate", "parallel_apply", "gather")}
+_METHOD_OPTIONS = ("dim", "in_dims", "out_dims", "pad_value", "outputs", "scalars", "cost")
+_PREFIX = "module."
+
+
+class FastDataParallel(nn.DataParallel[T]):
+    """Runs `module` on several devices at once, each with a part of the batch.
+
+    The first four arguments are `nn.DataParallel`'s. `device_ids` may repeat a GPU, or be `["cpu", "cpu"]`.
+
+    Args:
+        balance: `"chunk"` (the sizes of `torch.chunk`), `"even"`, `"memory"`, `"speed"`, or one weight for each device.
+        cost: Takes forward's arguments and returns a cost for each row. The cuts then balance cost, not rows.
+        in_dims: A tuple by position or a dict by name. Each entry is an axis, None (whole to each lane), `"items"`
+            (cut a list) or `"host"` (cut, and left on the CPU).
+        out_dims: An axis, or the output's structure filled with axes, None (the first lane's value) or `"items"`.
+        pad_value: Pads outputs whose other axes differ between lanes.
+        outputs: `"gathered"` for plain tensors, `"sharded"` for `ShardedTensor`s, `"auto"` for those from 4 MiB.
+        scalars: What becomes of 0-dim outputs: `"stack"`, `"row_mean"` (weighted by rows) or `"sum"`.
+        micro_batch: The rows that a lane runs at once. Activations are recomputed in backward.
+        sync_batchnorm: BatchNorm uses the statistics of the whole batch.
+        graphs: Replay CUDA graphs (experimental).
+        peer_access: False sends everything through host memory.
+    """
+
+    def __init__(
+        self,
+        module: T,
+        device_ids: Sequence[DeviceLike] | None = None,
+        output_device: DeviceLike | None = None,
+        dim: int = 0,
+        *,
+        balance: Literal["chunk", "even", "memory", "speed"] | Sequence[float] = "chunk",
+        cost: Callable[..., Any] | None = None,
+        in_dims: Any = None,
+        out_dims: Any = None,
+        pad_value: float | None = None,
+        outputs: Literal["auto", "gathered", "sharded"] = "auto",
+        scalars: Literal["stack", "row_mean", "sum"] = "stack",
+        micro_batch: int | None = None,
+        sync_batchnorm: bool = False,
+        graphs: bool = False,
+        peer_access: bool = True,
+    ) -> None:
+        nn.Module.__init__(self)  # nn.DataParallel's own constructor knows no CPU lanes, and starts every GPU
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be an nn.Module, not a {type(module).__name__}.")
+        lanes, output = _placement(device_ids, output_device)
+        self._options = Options(
+            lanes, output, dim, balance, cost, in_dims, out_dims, pad_value, outputs, scalars,  # type: ignore[arg-type]
+            micro_batch, sync_batchnorm, graphs, peer_access,
+        )  # fmt: skip
+        signature_of(module, "forward").check(in_dims, "forward")
+        self.module = module
+        self.dim = dim
+        self.device_ids = [device if device == CPU else device.index for device in lanes]
+        self.output_device = -1 if output == CPU else output.index
+        self.src_device_obj = lanes[0] if lanes else CPU
+        self._start_afresh()
+        if len(lanes) == 1:
+            module.to(lanes[0])
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._replaced_steps():
+            return super().forward(*args, **kwargs)
+        return self._call("forward", {}, *args, **kwargs)
+
+    def method(self, name: str, **options: Any) -> Callable[..., Any]:
+        """Another method of the module, such as `generate`, run across the lanes like `forward`.
+
+        It takes `dim`, `in_dims`, `out_dims`, `pad_value`, `outputs`, `scalars` and `cost`. The wrapper's own
+        `in_dims`, `out_dims` and `cost` describe forward, so they do not carry over.
+        """
+        if not callable(getattr(self.module, name, None)):
+            raise AttributeError(f"{type(self.module).__name__} has no method {name!r}.")
+        if unknown := options.keys() - _METHOD_OPTIONS:
+            raise TypeError(f"method() has no option {min(unknown)!r}. It takes {', '.join(_METHOD_OPTIONS)}.")
+        if name != "forward":
+            options = {"in_dims": None, "out_dims": None, "cost": None, **options}
+        signature_of(self.module, name).check(dataclasses.replace(self._options, **options).in_dims, name)
+        return functools.partial(self._call, name, options)
+
+    def report(self) -> Report:
+        """What the last call did on each lane, and what could be better. It waits for the devices."""
+        pipeline = self._pipeline
+        return make_report(self.module, self._current_options(), pipeline and pipeline.last, self._findings)
+
+    @_torch.never_compiled
+    def _call(self, method: str, changes: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        own = self._current_options()
+        if not own.devices and own.micro_batch and not self._nested:
+            home = next(self.module.parameters(), torch.empty(0)).device
+            own = dataclasses.replace(own, devices=(home,), output_device=home, balance="chunk")
+        options = dataclasses.replace(own, **changes) if changes else own
+        if self._nested or (len(own.devices) < 2 and not (own.micro_batch or (own.graphs and own.devices))):
+            if own.devices and not self._nested:
+                arguments = Arguments(args, kwargs, signature_of(self.module, method), options, cut=False)
+                args, kwargs = to_device(arguments, own.home, Route(own.peer_access))  # type: ignore[assignment]
+            return (self.module if method == "forward" else getattr(self.module, method))(*args, **kwargs)
+        pipeline = self._pipeline
+        if pipeline is None or pipeline.options != own:
+            pipeline = self._pipeline = Pipeline(own, self._findings)
+        return pipeline.run(self.module, method, options, args, kwargs)
+
+    def _current_options(self) -> Options:
+        """`nn.DataParallel` reads its attributes at each call, and some programs change them."""
+        attributes = list(self.device_ids), self.output_device, self.dim
+        if attributes != self._attributes:
+            lanes, output = _placement(*attributes[:2]) if attributes[0] else ((), CPU)
+            self._options = dataclasses.replace(self._options, devices=lanes, output_device=output, dim=self.dim)
+            self._attributes = attributes
+        return self._options
+
+    def _replaced_steps(self) -> bool:
+        replaced = [
+            name
+            for name, stock in _STEPS.items()
+            if name in self.__dict__
+            or getattr(type(self), name) is not stock
+            or stock.__module__ != nn.DataParallel.__module__
+        ]
+        if not replaced or self._nested:
+            return False
+        seen = f"{type(self).__name__} replaces {' and '.join(replaced)}, so nn.DataParallel's own forward runs."
+        if CPU in self.device_ids:
+            raise RuntimeError(f"{seen} That needs GPUs, but device_ids has the CPU.")
+        self._findings.warn("replaced", seen, "For dpfast's speed and options, use in_dims and out_dims instead.")
+        return True
+
+    def _start_afresh(self) -> None:
+        self._pipeline: Pipeline | None = None
+        self._findings = Findings()
+        self._attributes: Any = None
+        self._nested = False
+
+    def _replicate_for_data_parallel(self) -> FastDataParallel[T]:
+        """Inside another wrapper's lane, the batch is split already and the weights are on that lane's device."""
+        replica: Any = _torch.plain_replica(self)
+        replica._nested = True
+        return replica
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # Protocols such as __deepcopy__ must not be answered by the module in the wrapper's place.
+            if name == "module" or name.startswith("__"):
+                raise
+        return getattr(self.module, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values only: no replicas, threads or measurements."""
+        state = super().__getstate__()
+        for name in ("_pipeline", "_findings", "_attributes", "_nested"):
+            del state[name]
+        return state | {"_options": vars(self._options).copy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._options = Options(**state["_options"])
+        self._start_afresh()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Takes the wrapper's keys, which start with `module.`, or the bare module's."""
+        if isinstance(state_dict, Mapping) and self._is_bare(state_dict, ""):
+            return self.module.load_state_dict(state_dict, strict, **({"assign": True} if assign else {}))
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """The same for a wrapper that is part of a larger model."""
+        if prefix and self._is_bare(state_dict, prefix):
+            for key in [key for key in state_dict if key.startswith(prefix)]:
+                state_dict[prefix + _PREFIX + key.removeprefix(prefix)] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _is_bare(self, state_dict: Mapping[str, Any], prefix: str) -> bool:
+        own = list(self.module.state_dict())
+        return sum(prefix + key in state_dict for key in own) > sum(prefix + _PREFIX + key in state_dict for key in own)
+
+
+def data_parallel(
+    module: nn.Module,
+    inputs: Any,
+    device_ids: Sequence[DeviceLike] | None = None,
+    output_device: DeviceLike | None = None,
+    dim: int = 0,
+    module_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """`torch.nn.parallel.data_parallel`, with `FastDataParallel`'s options. Each call sends the weights anew."""
+    if not isinstance(inputs, tuple) or isinstance(inputs, nn.utils.rnn.PackedSequence):
+        inputs = () if inputs is None else (inputs,)
+    return FastDataParallel(module, device_ids, output_device, dim, **options)(*inputs, **(module_kwargs or {}))
+
+
+def _placement(device_ids: Any, output_device: Any) -> tuple[tuple[torch.device, ...], torch.device]:
+    """The lanes and the output device. On a machine with no GPU, `nn.DataParallel` ignores the GPUs that it is given."""
+    if device_ids is None:
+        lanes = devices.visible()
+    else:
+        lanes = devices.parse_all(device_ids, "device_ids", must_exist=torch.cuda.device_count() > 0)
+    if not lanes or (CPU not in lanes and not torch.cuda.device_count()):
+        return (), CPU
+    return lanes, lanes[0] if output_device is None else devices.parse(output_device, "output_device")

@@ -27,7 +27,7 @@ ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
-ROUND_BYTES = 16 << 20  # of weights on one device at a time: a step's scratch memory is a few times this
+ROUND_BYTES = 8 << 20  # of weights on one device at a time: a step's scratch memory is a few times this
 
 
 @dataclasses.dataclass

@@ -1,6 +1,9 @@
 """A fast drop-in replacement for `torch.nn.DataParallel`."""
 
+from . import distributed, integrations
+from .checking import Check, check
 from .errors import DpfastWarning
+from .findings import Finding
 from .kernels import backend
 from .optimizer import ShardedOptimizer
 from .plan import Lane, current_lane
@@ -8,3 +11,23 @@ from .report import Report
 from .sharded import ShardedTensor, map_shards
 from .transfer import gather, scatter
 from .wrapper import FastDataParallel, data_parallel
+
+__all__ = [
+    "Check",
+    "DpfastWarning",
+    "FastDataParallel",
+    "Finding",
+    "Lane",
+    "Report",
+    "ShardedOptimizer",
+    "ShardedTensor",
+    "backend",
+    "check",
+    "current_lane",
+    "data_parallel",
+    "distributed",
+    "gather",
+    "integrations",
+    "map_shards",
+    "scatter",
+]

@@ -229,6 +229,7 @@ FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 BACKWARD_HOOKS, BACKWARD_PRE_HOOKS = "_backward_hooks", "_backward_pre_hooks"
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
+Dropout = nn.modules.dropout._DropoutNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 

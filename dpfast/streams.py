@@ -28,9 +28,9 @@ def current(devices: Iterable[torch.device]) -> list[Stream]:
 
 
 @functools.cache
-def side(device: torch.device, role: Literal["in", "out", "upload"]) -> Stream:
-    """A device's stream for one direction of traffic, shared by all wrappers. It outranks the model's kernels."""
-    return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+def side(device: torch.device, role: Literal["in", "out", "upload", "capture"]) -> Stream:
+    """A device's stream for one job, shared by all wrappers. Those for traffic outrank the model's kernels."""
+    return torch.cuda.Stream(device, priority=0 if role == "capture" else -1) if device.type == "cuda" else None
 
 
 def mark(stream: Stream, *, timed: bool = False) -> Event:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _torch, devices as _devices, streams
+from . import _torch, streams
+from . import devices as _devices
 from .devices import DeviceLike
 from .links import Route, move
 from .plan import chunk_sizes

@@ -32,11 +32,14 @@ class Path(NamedTuple):
     def __str__(self) -> str:
         return self.text
 
-    def entry(self, rule: Any, option: str = "in_dims") -> str:
-        """The option that gives this leaf `rule`, ready to paste."""
+    def nested(self, rule: Any) -> Any:
         for key in reversed(self.keys):
             rule = {key: rule}
-        return f"{option}={rule!r}".replace("'", '"')
+        return rule
+
+    def entry(self, rule: Any, option: str = "in_dims") -> str:
+        """The option that gives this leaf `rule`, ready to paste."""
+        return f"{option}={self.nested(rule)!r}".replace("'", '"')
 
 
 class Kind(enum.Enum):

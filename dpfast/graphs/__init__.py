@@ -1,0 +1,5 @@
+"""CUDA graphs: each lane's forward and backward are captured once for a shape, and then replayed."""
+
+from .cache import Graphs
+
+__all__ = ["Graphs"]

@@ -22,6 +22,7 @@ _REFUSAL = (
 )
 
 no_subclass_function = _C.DisableTorchFunctionSubclass
+Operator = torch._ops.OpOverload
 no_dispatch = _C._DisableTorchDispatch
 no_transforms = _C._DisableFuncTorch
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import tree
 from .._torch import never_compiled, version
 from . import _torch
-from .table import Call, DeclinedError, Site, replace_tensors
-from .tensor import placement
+from .table import Call, DeclinedError, Site
+from .tensor import placement, plain
 
 
 @never_compiled
@@ -23,12 +24,12 @@ def map_shards(fn: Callable[..., Any], *args: Any) -> Any:
     axis is cut to match, and any other goes whole to each shard. `fn` returns a tensor that keeps its rows, or a
     tuple, list or dict of them, and so does this.
     """
-    call = Call(fn, args, {}, "map_shards")
-    tensors = call.tensors
+    given = tree.opened(args, "map_shards' args")
+    tensors = [leaf for leaf in _leaves(given) if isinstance(leaf, Tensor)]
     if all(placement(tensor) is None for tensor in tensors):
         return fn(*args)
     with _torch.no_subclass_function():
-        site = call.site(*tensors)
+        site = Call(fn, args, {}, "map_shards").site(*tensors)
         rows = (sum(site.where.sizes),)
         try:
             parts = site.split([(t, site.dim if t.shape[site.dim : site.dim + 1] == rows else None) for t in tensors])
@@ -37,33 +38,39 @@ def map_shards(fn: Callable[..., Any], *args: Any) -> Any:
             raise ValueError(
                 f"map_shards got tensors that are {seen}. Pass dense tensors on {site.origin.device}."
             ) from None
-    results = [_run(fn, args, tensors, *share) for share in zip(parts, site.where.devices, strict=True)]
-    return _assemble(site, results)
+    results = [_run(fn, given, tensors, *share) for share in zip(parts, site.where.devices, strict=True)]
+    columns = list(zip(*map(_leaves, results), strict=True))
+    return _rebuilt(results[0], [column[0] for column in columns], [_assemble(site, column) for column in columns])
 
 
-def _run(fn: Any, args: Any, tensors: Sequence[Tensor], pieces: Sequence[Tensor], device: torch.device) -> Any:
-    found = dict(zip(map(id, tensors), pieces, strict=True))
+def _run(fn: Any, given: Any, tensors: Sequence[Tensor], pieces: Sequence[Tensor], device: torch.device) -> Any:
     watched = [piece for piece in pieces if not piece.is_inference()]
     before = [version(piece) for piece in watched]
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        result = fn(*replace_tensors(args, lambda tensor: found[id(tensor)]))
+        result = fn(*_rebuilt(given, tensors, pieces))
     if before != [version(piece) for piece in watched]:
         raise RuntimeError("map_shards' fn wrote to an argument in place. Use the out-of-place op, or clone it first.")
-    # A result must not share memory with an argument: a CPU scalar is passed as it is, and may be written to later.
-    return replace_tensors(result, lambda t: t.clone() if any(_torch.shares_storage(t, p) for p in pieces) else t)
+    return tree.opened(result, "the result of map_shards' fn")
 
 
-def _assemble(site: Site, results: Sequence[Any]) -> Any:
-    first = results[0]
-    if isinstance(first, dict):
-        return {key: _assemble(site, [result[key] for result in results]) for key in first}
-    if isinstance(first, (tuple, list)):
-        items = [_assemble(site, parts) for parts in zip(*results, strict=True)]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-    if not isinstance(first, Tensor) or first.layout != torch.strided:
-        raise TypeError(f"map_shards' fn returned a {type(first).__name__}. It must return dense tensors.")
+def _leaves(opened: Any) -> list[Any]:
+    return [leaf for _, leaf in tree.leaves(opened, tree.Path(""))]
+
+
+def _rebuilt(opened: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
+    replacements = dict(zip(map(id, old), new, strict=True))
+    return tree.build(tree.mapped(opened, lambda leaf: replacements.get(id(leaf), leaf)), [])
+
+
+def _assemble(site: Site, results: Sequence[Any]) -> Tensor | None:
+    if all(result is None for result in results):
+        return None
+    for result in results:
+        if not isinstance(result, Tensor) or result.layout != torch.strided:
+            raise TypeError(f"map_shards' fn returned a {type(result).__name__}. It must return dense tensors.")
+    shards = [plain(result, "map_shards").resolve_conj().resolve_neg() for result in results]
     with _torch.no_subclass_function():
-        return site.assemble([result.resolve_conj().resolve_neg() for result in results], _axis(site, results))
+        return site.assemble(shards, _axis(site, shards))
 
 
 def _axis(site: Site, results: Sequence[Tensor]) -> int:

@@ -79,7 +79,8 @@ def _function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs:
             tensor._store.keeps_shards |= checkpointed
             if func in _ADDRESSES or tensor._store.memory is not None:
                 sharded.fill(tensor, op)
-        if func in table.RULES and _may_use_rule(ours, kwargs):
+        # An operator's rule may record no graph, so it must wait until autograd has seen the call.
+        if func in table.RULES and not isinstance(func, _torch.Operator) and _may_use_rule(ours, kwargs):
             with contextlib.suppress(table.DeclinedError):
                 spelled = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
                 return table.RULES[func](table.Call(func, args, spelled, op))

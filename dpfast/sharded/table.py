@@ -58,8 +58,9 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 def replace_tensors(value: Any, replace: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, Tensor):
         return replace(value)
-    if type(value) in (list, tuple):
-        return type(value)(replace_tensors(item, replace) for item in value)
+    if isinstance(value, (list, tuple)) and type(value) is not torch.Size:
+        items = [replace_tensors(item, replace) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if type(value) is dict:
         return {key: replace_tensors(item, replace) for key, item in value.items()}
     return value

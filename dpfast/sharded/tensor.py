@@ -243,12 +243,14 @@ def _save_gate(ctx: Any) -> None:
     A checkpoint recomputes when its first tensor is unpacked, with no lock. The shards' nodes run on a thread for each
     device and would race to do it, so a node that comes before them all unpacks first.
     """
-    if saved_tensor_hooks() is not None:
+    ctx.gated = saved_tensor_hooks() is not None
+    if ctx.gated:
         ctx.save_for_backward(torch.empty(0, device="cpu"))
 
 
 def _open_gate(ctx: Any) -> None:
-    _ = ctx.saved_tensors
+    if ctx.gated:  # asking also forbids a second backward, even of a node that saved nothing
+        _ = ctx.saved_tensors
 
 
 class _Wrap(torch.autograd.Function):

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dpfast import sharded, streams
 from dpfast.links import Route
+from tests import vgpu
 from tests.machine import lanes
 from tests.sharded.making import HOME, SIZES, compare, randn, shard, weighted_sum
 
@@ -282,6 +283,29 @@ def test_backward_from_a_sharded_seed_on_another_stream():
     with torch.cuda.stream(side):
         out.backward(seed)
         assert torch.equal(x.grad, 2 * x)
+
+
+@pytest.mark.cuda
+def test_a_shard_is_not_reused_while_another_stream_reads_it():
+    devices = lanes(2)
+    side = torch.cuda.Stream(devices[1])
+    out = sharded.wrap([torch.ones(64, 999, device=device) for device in devices], 0, HOME, Route())
+    with streams.using([side]):
+        doubled = out * 2
+    del out
+    torch.zeros(64, 999, device=devices[1])
+    assert doubled.mean().item() == 2
+
+
+@pytest.mark.virtual
+def test_a_small_views_gradient_is_padded_on_the_shards():
+    shards = [randn(2, 500, 8, device=device) for device in lanes(4)]
+    out, head = sharded.wrap(shards, 0, HOME, Route()), randn(8, 3)
+    (out[:, -1] @ head).sum().backward()  # the first use of a link probes it
+    with vgpu.trace() as trace:
+        (grad,) = torch.autograd.grad((out[:, -1] @ head).sum(), shards[3])
+    assert trace.total("bytes") < shards[0].nbytes / 20
+    torch.testing.assert_close(grad.sum(1).cpu(), head.sum(1).expand(2, 8).cpu())
 
 
 @uses

@@ -34,6 +34,15 @@ def test_an_output(first_element, way):
     assert first_element(out.full(), way) == first_element(out, way) == x[0, 0].item()
 
 
+def test_a_registered_operator_gets_the_joined_data(first_element):
+    @torch.library.custom_op("dpfast_test::first", mutates_args=())
+    def first(x: torch.Tensor) -> torch.Tensor:
+        return x.new_tensor(first_element(x, 3))
+
+    x = randn(8, 3, device="cpu", grad=False)
+    assert first(shard(x)[5:]) == x[5, 0]
+
+
 @pytest.mark.parametrize("way", [0, 1, 2])
 def test_a_gradient(first_element, way):
     out = shard(randn(8, 3, device="cpu"))

@@ -8,7 +8,7 @@ from tests.sharded.making import HOME, compare, randn, shard
 
 def test_full_size_tensors_are_cut_and_others_shared():
     def fn(x, y, weight):
-        return map_shards(lambda x, pair, power: ((x - pair[0]) @ pair[1]) ** power, x, (y, weight), 2)
+        return map_shards(lambda x, more, n: ((x - more["y"]) @ more["w"]) ** n, x, {"y": y, "w": weight}, 2)
 
     assert compare(fn, randn(8, 3), randn(8, 3), randn(3, 5)) == []
 

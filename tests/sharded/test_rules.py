@@ -133,6 +133,11 @@ STAYING = {
     "some rows": lambda x: x[1:7:2] * 2,
     "one row": lambda x: x[5].exp(),
     "one row's token": lambda x: x[-1, 2].exp(),
+    "columns": lambda x: x[:, [3, 0, 3], 1:] * x[:, 2, None, torch.tensor([5, 1, 1, 0, 2], device=HOME)],
+    "masked rows": lambda x: x[x[:, 0, 0] > 0, 1:],
+    "no rows": lambda x: x[x[:, 0, 0] > 99].sum() + x,
+    "each row's label": lambda x: x[torch.arange(len(x)), x[..., 0].argmax(1)],
+    "a named tuple": lambda x: torch.cat(x.detach().max(2), 1),
     "halves": lambda x: sum(half.square().sum(0) for half in x.chunk(2)),
     "split heads": lambda x: torch.mul(*x.chunk(2, -1)),
     "unbind": lambda x: torch.stack(x.unbind(1)[::-1], -1),
@@ -159,6 +164,22 @@ def test_forward_and_backward_stay_on_the_shards(name, sizes):
 @pytest.mark.parametrize("name", ["relu", "leaky_relu", "elu", "silu", "hardtanh", "hardswish", "mish", "selu"])
 def test_an_inplace_flag_writes_to_the_tensor(name):
     compare(lambda x: (getattr(F, name)(x, inplace=True), x)[1], randn(8, 3))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[torch.arange(8).flip(0), x.argmax(1)],
+        lambda x: x[[7, 0]],
+        lambda x: x[1:, [0, 2]],
+        lambda x: x[:, True],
+        lambda x: x[:, torch.tensor([0, 2])],
+        lambda x: (x[:, torch.tensor(1)].zero_(), x)[1],
+        lambda x: torch.ops.aten._to_copy.default(x, device=torch.device("cpu")),
+    ],
+)
+def test_near_misses_of_a_rule_are_right(fn):
+    compare(fn, randn(8, 3))
 
 
 def test_time_major_rows_stay_until_a_reshape_mixes_them():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...devices import CPU
 from ..geometry import bounds, resized
 from ..table import Call, DeclinedError, Site, axes, named, require, rule
 from ..tensor import placement, unwrap
@@ -58,12 +59,32 @@ def one_hot(call: Call) -> Tensor:
 
 @rule(Tensor.__getitem__)
 def getitem(call: Call) -> Tensor:
-    """`x[mask]`, which keeps the rows in order. Plain slices are views."""
-    source, mask = call.args
-    require(isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.ndim)
+    """Indexing by tensors or lists that keeps the rows in order. Plain slices are views."""
+    source, index = call.args
+    parts = index if type(index) is tuple else (index,)
+    picks = [part for part in parts if not (part is None or part is Ellipsis or type(part) in (int, slice))]
+    require(picks and all(_is_list_of_ints(pick) or (isinstance(pick, Tensor) and pick.ndim) for pick in picks))
     site = call.site(source)
-    require(site.dim == 0 and mask.shape == source.shape[: mask.ndim])
-    return site.assemble(call.each(site, lambda _: 0), 0)
+    require(site.dim == 0 and all(pick is not source for pick in picks))
+    first, rows = parts[0], len(source)
+    if len(picks) == 1 and type(first) is slice:  # x[:, columns]
+        require(first.start is first.stop is first.step is None)
+        return site.assemble(call.each(site, lambda tensor: 0 if tensor is source else None), 0)
+    require(isinstance(first, Tensor))
+    if len(picks) == 1:  # x[mask]
+        require(first.dtype == torch.bool and first.shape == source.shape[: first.ndim])
+        return site.assemble(call.each(site, lambda _: 0), 0)
+    # x[torch.arange(len(x)), labels]. The host waits to see that it is a range, which costs far less than a join.
+    require(
+        len(parts) == 2 and all(isinstance(p, Tensor) and p.dtype == torch.long and p.shape == (rows,) for p in parts)
+    )
+    require(first.device in (source.device, CPU) and torch.equal(first, torch.arange(rows, device=first.device)))
+    pieces = site.split([(source, 0), (parts[1], 0)])
+    return site.assemble([x[torch.arange(len(x), device=x.device), labels] for x, labels in pieces], 0)
+
+
+def _is_list_of_ints(value: Any) -> bool:
+    return type(value) is list and all(type(item) is int for item in value)
 
 
 @rule(torch.cat, torch.concat, torch.concatenate, aten.cat.default)

@@ -26,7 +26,7 @@ FORCED = "DPFAST_TEST_MACHINE"
 
 _MEANING = {
     "real": "Times are wall time until the GPUs are idle.",
-    "virtual": "Values, memory and traffic are real. Times are host time, and show no GPU speed.",
+    "virtual": "Times on virtual GPUs are host time, and show no GPU speed.",
     "cpu": "Times are the CPU's, and show no GPU speed.",
 }
 

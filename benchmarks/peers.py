@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -120,14 +121,14 @@ def bare_copies(workload: Workload, lanes: Sequence[torch.device]) -> list[Peer]
 
 def difference(outcome: Outcome, reference: Outcome) -> float:
     """The larger relative L2 error, of the losses or the gradients. Infinite if a shape differs or a value is NaN."""
-    errors = [
-        ((ours - right).norm() / right.norm()).nan_to_num(torch.inf, torch.inf).item()
-        if ours.shape == right.shape
-        else torch.inf
-        for ours, right in zip(outcome, reference, strict=True)
-        if ours.numel() or right.numel()
-    ]
-    return max(errors)
+    errors = []
+    for ours, right in zip(outcome, reference, strict=True):
+        if ours.shape != right.shape:
+            return math.inf
+        if right.numel():
+            # Over the spread, not the size: a model with random weights gives every row nearly the same loss.
+            errors.append(float((ours - right).norm() / (right - right.mean()).norm()))
+    return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
 def _bare(module: nn.Module) -> nn.Module:

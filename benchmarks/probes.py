@@ -6,6 +6,7 @@ None is a hook or a torch mode: under those, dpfast runs its lanes in turn, whic
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -94,6 +95,7 @@ def top_level_ops(call: Callable[[], object]) -> int:
         with torch.profiler.record_function(_REPLAY):
             replay(self)
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     config = torch.profiler._ExperimentalConfig(profile_all_threads=True)
     torch.cuda.CUDAGraph.replay = marked  # type: ignore[method-assign]
     try:

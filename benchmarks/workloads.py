@@ -119,9 +119,17 @@ def gru(full: bool) -> Workload:
 def deep_stack(full: bool, blocks: int = 100) -> Workload:
     """Layers so small that the host's time is all there is, on any machine."""
     rows, width = (256, 64) if full else (16, 8)
-    model = nn.Sequential(
-        *(nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()) for _ in range(blocks))
-    )
+
+    def block() -> nn.Module:
+        # Near the identity. From the default start, the stack forgets its input, and wrong rows would pass any check.
+        linear, norm = nn.Linear(width, width), nn.LayerNorm(width)
+        with torch.no_grad():
+            linear.weight.mul_(0.05).add_(torch.eye(width))
+            linear.bias.mul_(0.05)
+            norm.bias.fill_(2.0)
+        return nn.Sequential(linear, norm, nn.ReLU())
+
+    model = nn.Sequential(*(block() for _ in range(blocks)))
     return Workload(model, torch.randn(rows, width), torch.randint(width, (rows,)))
 
 

@@ -110,6 +110,18 @@ def test_run_fails_when_a_result_differs(tmp_path, capsys, monkeypatch):
     assert "DIFFERS" in capsys.readouterr().out
 
 
+@pytest.mark.virtual
+def test_run_goes_on_after_a_case_that_fails(tmp_path, monkeypatch):
+    misfit = workloads.Workload(nn.Linear(3, 4), torch.randn(8, 4), torch.randint(4, (8,)))
+    monkeypatch.setitem(workloads.WORKLOADS, "misfit", lambda full: misfit)
+    path = tmp_path / "run.json"
+    arguments = ["--workloads", "misfit", "gru", "--devices", "2", "--modes", "inference", "--rounds", "1"]
+    assert run.main([*arguments, "--json", str(path)]) == 1
+    failed, timed = json.loads(path.read_text())["cases"]
+    assert "shapes cannot be multiplied" in failed["failed"]
+    assert timed["peers"][peers.OURS]["agrees"]
+
+
 def test_run_says_what_its_budget_left_out(tmp_path):
     path = tmp_path / "run.json"
     assert run.main(["--workloads", "gru", "--devices", "1", "--budget", "0", "--json", str(path)]) == 1

@@ -1,0 +1,5 @@
+"""Private torch APIs."""
+
+import torch
+
+no_subclass_function = torch._C.DisableTorchFunctionSubclass

@@ -1,0 +1,210 @@
+"""The whole batch's loss, from a model that computes its own in each lane.
+
+No fixed rule joins those: one model averages over rows, the next over labels that are not ignored, a third adds two
+such means. So the labels are followed to the loss functions that they reach, which costs nothing in the model's other
+ops. Each lane hands back sums and counts, and the division is done once, for the whole batch.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .. import _torch, sharded, tree
+from ..errors import warn
+from ._torch import no_subclass_function
+
+_BY_CLASS = (F.cross_entropy, F.nll_loss)
+_BY_ELEMENT = (
+    F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.poisson_nll_loss, F.soft_margin_loss,
+    F.binary_cross_entropy, F.binary_cross_entropy_with_logits,
+)  # fmt: skip
+_DIVISIONS = ("div", "truediv", "idiv", "itruediv")
+_SIGNS = {"add": (1, 1), "radd": (1, 1), "iadd": (1, 1), "sub": (1, -1), "isub": (1, -1), "rsub": (-1, 1)}
+_KEEPS = frozenset({"to", "float", "double", "half", "bfloat16", "type_as", "clone", "cpu", "cuda", "mean", "sum"})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Term:
+    """One reduction in one lane: `value` is `total / count`, or just `total` if there is no count."""
+
+    value: Tensor
+    total: Tensor
+    count: Tensor | None
+
+
+@dataclasses.dataclass
+class _Bill:
+    """Stands for the loss in an output. Each tensor has one entry a lane."""
+
+    totals: tuple[Tensor, ...]
+    counts: tuple[Tensor | None, ...]
+
+
+class _Followed(Tensor):
+    @classmethod
+    def of(cls, tensor: Tensor) -> Any:
+        with no_subclass_function():
+            return tensor.as_subclass(cls)
+
+    @classmethod
+    @_torch.never_compiled
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").strip("_")
+        with no_subclass_function():
+            if name in _DIVISIONS and _is_hand_written_mean(*args):
+                return _mean(args[0], args[1])
+            result = func(*args, **kwargs)
+            if func in torch.overrides.get_default_nowrap_functions():
+                return result
+            if func in (*_BY_CLASS, *_BY_ELEMENT, F.ctc_loss):
+                return _reduced(func, result, args, kwargs) if kwargs["reduction"] != "none" else result
+            operands = [tensor for value in (*args, *kwargs.values()) for tensor in _tensors(value)]
+            if any(type(operand) is _Loss for operand in operands):
+                return _combined(name, result, args, kwargs) if isinstance(result, Tensor) and name != "get" else result
+            if any(type(operand) not in (Labels, Items) and operand.is_floating_point() for operand in operands):
+                return result  # activations, such as the embeddings of labels that feed a decoder
+            kind = Items if Items in types else Labels
+            if type(result) is tuple and len(_tensors(result)) == len(result):
+                return tuple(piece.as_subclass(kind) for piece in result)
+            return result.as_subclass(kind) if isinstance(result, Tensor) else result
+
+
+class Labels(_Followed):
+    """Labels, and what is computed from them without the model's weights."""
+
+
+class Items(_Followed):
+    """A lane's share of `num_items_in_batch`."""
+
+
+class _Loss(_Followed):
+    """A number that is linear in some terms."""
+
+    slopes: dict[_Term, Any]
+
+
+def itemised(output: Any, rows: int) -> Any:
+    """In a lane: `output` with plain tensors, and a bill in place of its loss."""
+    loss = _loss_of(output)
+    if type(loss) is _Loss:
+        with no_subclass_function():
+            rest = _wide(loss) - sum(slope * _wide(term.value) for term, slope in loss.slopes.items())
+            # Whatever did not come from the labels, such as a router's penalty, counts as a mean over rows.
+            totals = [rest * rows, *(slope * term.total for term, slope in loss.slopes.items())]
+            counts = [rest.new_full((), rows), *(term.count for term in loss.slopes)]
+            vectors = (tuple(x if x is None else x.reshape(1) for x in column) for column in (totals, counts))
+            output = _with_loss(output, _Bill(*vectors))  # type: ignore[arg-type]
+    opened = tree.opened(output, "The output")
+    if any(isinstance(leaf, _Followed) for _, leaf in tree.leaves(opened, tree.Path(""))):
+        return tree.build(tree.mapped(opened, _plain), ())
+    return output
+
+
+def settled(output: Any) -> Any:
+    """After the gather: `output` with the loss of the whole batch in place of the lanes' bills."""
+    bill = output if isinstance(output, _Bill) else _loss_of(output)
+    if not isinstance(bill, _Bill):
+        return output
+    pairs = zip(bill.totals, bill.counts, strict=True)
+    terms = (sharded.plain(total).sum() / (1 if count is None else sharded.plain(count).sum()) for total, count in pairs)
+    return _with_loss(output, functools.reduce(torch.add, terms))
+
+
+def _loss_of(output: Any) -> Any:
+    """Where the Trainer looks for it."""
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    return output[0] if type(output) in (tuple, list) and output else output
+
+
+def _with_loss(output: Any, loss: Any) -> Any:
+    if isinstance(output, MutableMapping):
+        output["loss"] = loss
+        return output
+    return type(output)([loss, *output[1:]]) if type(output) in (tuple, list) else loss
+
+
+def _reduced(func: Callable[..., Any], value: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    if kwargs["reduction"] == "sum":
+        return _linear(value, {_Term(value, _wide(value), None): 1})
+    source, target = args[:2]
+    count: Any
+    if func is F.ctc_loss or kwargs["reduction"] == "batchmean":
+        count = len(args[3] if func is F.ctc_loss else source)
+    elif func not in _BY_CLASS:
+        count = source.numel()
+    elif target.is_floating_point():
+        count = source.numel() // source.shape[source.ndim > 1]
+    else:
+        counted, weight = target != kwargs["ignore_index"], kwargs["weight"]
+        count = (counted if weight is None else weight.detach()[target.long() * counted] * counted).sum()
+    wide = _wide(value)
+    count = count.to(wide.dtype) if isinstance(count, Tensor) else wide.new_full((), count)
+    value = torch.where(count != 0, value, 0)  # the mean of a shard whose labels are all ignored is NaN
+    return _linear(value, {_Term(value, _wide(value) * count, count): 1})
+
+
+def _is_hand_written_mean(total: Any, count: Any = None, *others: Any) -> bool:
+    """As in `(losses * mask).sum() / mask.sum()`."""
+    is_total = isinstance(total, Tensor) and type(total) not in (Labels, Items) and total.is_floating_point()
+    return is_total and type(count) is Labels and total.ndim == count.ndim == 0
+
+
+def _mean(total: Tensor, count: Tensor) -> Tensor:
+    value = total / torch.where(count != 0, count, 1)
+    return _linear(value, {_Term(value, _wide(total), count.to(_wide(total).dtype)): 1})
+
+
+def _combined(name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """An op on a loss. In-place ops return their first operand, so its slopes are replaced, never edited."""
+    first, second = (*args, None)[:2]
+    left, right = (getattr(operand, "slopes", {}) for operand in (first, second))
+    slopes: dict[_Term, Any] | None = None
+    if result.ndim or name == "detach":
+        pass
+    elif name in _KEEPS:
+        slopes = left
+    elif name in _SIGNS and not kwargs:
+        signs = _SIGNS[name]
+        slopes = {term: signs[0] * left.get(term, 0) + signs[1] * right.get(term, 0) for term in left | right}
+    elif name == "neg":
+        slopes = {term: -slope for term, slope in left.items()}
+    elif name in ("mul", "rmul", "imul") and not (left and right) and (left or result is not first):
+        slopes = {term: slope * (second if left else first) for term, slope in (left or right).items()}
+    elif name in _DIVISIONS and not right:
+        slopes = {} if type(second) is Items else {term: slope / second for term, slope in left.items()}
+    if slopes is None and (left or right) and result.is_floating_point() and name != "detach":
+        warn(
+            f"The model applies {name} to a loss that covers only its lane's rows, so the result is averaged over "
+            "rows and may differ from one device's. Compute the loss outside the model, in compute_loss_func."
+        )
+    return result if slopes is None and type(result) is not _Loss else _linear(result, slopes or {})
+
+
+def _linear(value: Tensor, slopes: dict[_Term, Any]) -> Tensor:
+    loss = value if type(value) is _Loss else value.clone().as_subclass(_Loss)  # `loss += x` must spare the terms
+    loss.slopes = slopes  # type: ignore[attr-defined]
+    return loss
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [member for member in (value if type(value) in (list, tuple) else [value]) if isinstance(member, Tensor)]
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+
+
+def _plain(value: Any) -> Any:
+    with no_subclass_function():
+        return value.as_subclass(Tensor) if isinstance(value, _Followed) else value

@@ -137,7 +137,8 @@ void add_run(RunTable& table, Address target, Address source, int64_t bytes, Lau
 // Orders the axes as the target lies in memory, so that writes coalesce, and merges those that both sides can.
 // The first axis, an element's bytes, stays first.
 void simplify(std::vector<Axis>& axes) {
-  std::sort(axes.begin() + 1, axes.end(), [](const Axis& a, const Axis& b) { return a.target_stride < b.target_stride; });
+  const auto is_faster = [](const Axis& a, const Axis& b) { return a.target_stride < b.target_stride; };
+  std::sort(axes.begin() + 1, axes.end(), is_faster);
   std::size_t last = 0;
   for (std::size_t i = 1; i < axes.size(); ++i) {
     Axis& inner = axes[last];
@@ -164,7 +165,8 @@ void add_strided(StridedTable& table, Address target, Address source, std::vecto
   const int first_axis = table.axes_used();
   std::copy(axes.begin(), axes.end(), table.axes + first_axis);
   table.add({reinterpret_cast<char*>(target), reinterpret_cast<const char*>(source), units,
-             static_cast<std::uint16_t>(first_axis), static_cast<std::uint16_t>(rank), static_cast<std::uint16_t>(width)},
+             static_cast<std::uint16_t>(first_axis), static_cast<std::uint16_t>(rank),
+             static_cast<std::uint16_t>(width)},
             ceil_div(units, kTileUnits));
 }
 

@@ -44,8 +44,8 @@ __device__ __forceinline__ void with_scalar(Scalar type, Body body) {
 template <class Wide, int Width>
 __global__ void __launch_bounds__(device::kThreads) sum_sources(const SumTable table) {
   constexpr int64_t kTile = kUnroll * device::kThreads;
-  const int64_t end = table.end / Width;
-  for (int64_t first = table.begin / Width + blockIdx.x * kTile + threadIdx.x; first < end; first += gridDim.x * kTile) {
+  const int64_t begin = table.begin / Width, end = table.end / Width;
+  for (int64_t first = begin + blockIdx.x * kTile + threadIdx.x; first < end; first += gridDim.x * kTile) {
     Wide totals[kUnroll][Width];
     DPFAST_PRAGMA(unroll)
     for (int i = 0; i < kUnroll * Width; ++i) totals[i / Width][i % Width] = -Wide(0);  // -0 + x is x, even for x = -0

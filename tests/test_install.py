@@ -21,6 +21,7 @@ NVCC = shutil.which("nvcc", path=os.pathsep.join([*os.get_exec_path(), "/usr/loc
 needs_nvcc = pytest.mark.skipif(NVCC is None and not machine.IN_CI, reason="there is no nvcc")
 pytestmark = pytest.mark.xdist_group("install")  # with --dist loadgroup, one worker builds the shared files
 
+QUICK_BUILD = {"TORCH_CUDA_ARCH_LIST": "8.0+PTX", "NVCC_APPEND_FLAGS": "-O0"}  # the wheel has the full one
 TRAIN = """
 import copy, importlib.util, pathlib, sys, torch, dpfast
 
@@ -81,6 +82,7 @@ def install(requirement, directory, **variables):
         "--no-deps",
         "--ignore-installed",
         "--no-cache-dir",
+        "--no-compile",
         requirement,
         cwd=directory,
         **variables,
@@ -164,6 +166,6 @@ def test_wheel_with_an_nvcc_that_fails(sdist, tmp_path):
 @pytest.mark.parametrize("nvcc", [pytest.param(True, marks=needs_nvcc, id="nvcc"), pytest.param(False, id="no nvcc")])
 @pytest.mark.parametrize("source", ["sdist", "git"])
 def test_install_from_source(source, nvcc, sdist, checkout, tmp_path):
-    variables = {"TORCH_CUDA_ARCH_LIST": "8.0+PTX"} if nvcc else {"CUDA_HOME": str(tmp_path)}
+    variables = QUICK_BUILD if nvcc else {"CUDA_HOME": str(tmp_path)}
     python = install(sdist if source == "sdist" else f"git+{checkout.as_uri()}", tmp_path, **variables)
     assert trains_with_extension(python, tmp_path) == nvcc

@@ -60,13 +60,16 @@ def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def take_rows(source: Tensor, index: Tensor) -> Tensor:
-    return source[index]
+    return _bits(source)[index].view(source.dtype)
 
 
 def place_rows(result: Tensor, source: Tensor, index: Tensor) -> None:
-    # Indexed writes lack kernels for some dtypes, such as uint16, but moving bits needs only the width.
-    bits = INTEGERS.get(source.itemsize, source.dtype)
-    result.view(bits)[index] = source.resolve_conj().resolve_neg().view(bits)
+    _bits(result)[index] = _bits(source)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """Indexing lacks kernels for some dtypes, such as uint16, but moving bits needs only the width."""
+    return tensor.resolve_conj().resolve_neg().view(INTEGERS.get(tensor.itemsize, tensor.dtype))
 
 
 def _hash_rows(tensors: Sequence[Tensor], length: int) -> Tensor:

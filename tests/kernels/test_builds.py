@@ -71,7 +71,9 @@ def test_cuda_kernels_under_the_address_and_undefined_behaviour_sanitizers():
 
 @pytest.mark.virtual
 def test_the_benchmark_checks_its_results_and_claims_no_gpu_speed(tmp_path):
-    output = python("-m", "tests.vgpu", "benchmarks/kernels.py", "--json", str(tmp_path / "kernels.json"))
+    output = python(
+        "benchmarks/kernel_speed.py", "--json", str(tmp_path / "kernels.json"), DPFAST_TEST_MACHINE="virtual"
+    )
     figures = json.loads((tmp_path / "kernels.json").read_text())
     assert (figures["real"], len(figures["cases"])) == (False, 9)
     assert "no GPU speed" in output

@@ -110,6 +110,17 @@ def test_sum(device, specs, common, count, alias):
     assert_equal(actual, storages)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_ops_stop_at_an_end_inside_a_threads_unrolled_loads(device, dtype):
+    # 300 vectors of 16 bytes: some of a block's 256 threads have two, and none has its full four. A load too many
+    # changes no value, so it is the sanitized run that this case is for.
+    source = torch.randn(300 * 16 // dtype.itemsize, dtype=dtype, device=device)
+    result = torch.zeros_like(source)
+    kernels.copy([result], [source])
+    kernels.sum_into(result, [result, source])
+    assert_equal(result, 2 * source)
+
+
 def test_sum_of_many_sources_is_rounded_once(device):
     big, one = (torch.full((8,), value, dtype=torch.bfloat16, device=device) for value in (256, 1))
     kernels.sum_into(one, [big, *[one] * 130])  # in bfloat16, 256 + 1 is 256

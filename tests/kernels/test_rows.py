@@ -43,6 +43,12 @@ def test_both_are_twice_differentiable(device, dtype):
     assert torch.autograd.gradgradcheck(function, x, fast_mode=True)
 
 
+def test_results_may_be_changed_in_place(device):
+    x, index = torch.ones(3, 2, device=device, requires_grad=True), torch.tensor([2, 0], device=device)
+    kernels.place_rows(kernels.take_rows(x, index).mul_(2), index, 3).mul_(3).sum().backward()
+    assert x.grad.tolist() == [[6, 6], [0, 0], [6, 6]]
+
+
 def test_bad_indices_are_refused(device):
     x, index = torch.zeros(3, device=device), torch.arange(2, device=device)
     with pytest.raises(ValueError, match="vector of int64"):

@@ -1,19 +1,25 @@
 """Time the kernels beside torch's own ways to do each job, and check every result. One GPU is enough.
 
-python benchmarks/kernels.py [--json FILE]
-python -m tests.vgpu --no-race-checks benchmarks/kernels.py     # with no GPU: small sizes, and no GPU speed
+python benchmarks/kernel_speed.py [--json FILE]
+
+With no GPU it runs small on virtual ones, which checks the results and shows no GPU speed.
 """
 
+# ruff: noqa: E402 - the machine is chosen before torch is imported
 from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from benchmarks import machine
+
+MACHINE = machine.choose(real_gpus=1)
 
 import torch
 from torch import Tensor
@@ -145,15 +151,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", type=Path, help="write the figures to this file")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("There is no GPU. To check the results only, run: python -m tests.vgpu benchmarks/kernels.py")
-    hardware = torch.cuda.get_device_name(0)
-    real = not hardware.startswith("Virtual GPU")
-    devices = [torch.device("cuda", lane % torch.cuda.device_count()) for lane in range(4)]
+    if not MACHINE.gpus:
+        sys.exit("The kernels need a GPU, real or virtual, and there is neither.")
+    real, devices = MACHINE.real, MACHINE.lanes(4)
     nbytes = (256 if real else 1) << 20  # far more than any GPU's cache
-    print(f"4 lanes on {len(set(devices))} x {hardware}, {nbytes >> 20} MiB a tensor, backend {kernels.describe()}")
-    if not real:
-        print("These GPUs are virtual: the results are checked, but the times are the host's and show no GPU speed.")
+    print(f"{MACHINE.heading(devices)} A large tensor has {nbytes >> 20} MiB.")
 
     plain = torch.empty(nbytes // 4, device=devices[0]), torch.ones(nbytes // 4, device=devices[0])
     rows = [
@@ -162,9 +164,7 @@ def main() -> None:
         for case in cases
     ]
     if options.json:
-        options.json.parent.mkdir(parents=True, exist_ok=True)
-        figures = {"hardware": hardware, "real": real, "backend": kernels.backend(), "cases": rows}
-        options.json.write_text(json.dumps(figures, indent=2) + "\n")
+        MACHINE.save(options.json, {"hardware": MACHINE.label(devices), "real": real, "cases": rows})
 
 
 if __name__ == "__main__":

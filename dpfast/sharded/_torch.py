@@ -15,7 +15,6 @@ from torch import Tensor
 _T = TypeVar("_T", bound=Tensor)
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
-_VERSIONING = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
 _REFUSAL = (
     "This dpfast.ShardedTensor has its rows on several devices, so it has no address for C++ code to read. "
     'Pass tensor.full() instead, or build the wrapper with outputs="gathered".'
@@ -35,22 +34,18 @@ def hollow(
     dtype: torch.dtype,
     device: torch.device,
     nbytes: int,
+    is_gradient: bool = False,
 ) -> _T:
     """A tensor with metadata and no memory. C++ that asks for its address gets an error."""
     tensor = Tensor._make_wrapper_subclass(
         cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device, storage_size=nbytes
     )
-    if _C._current_graph_task_id() == -1:
-        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(tensor), _REFUSAL)
+    if is_gradient or _C._current_graph_task_id() != -1:
+        # The engine reads a gradient's address to record its stream, so only the ways that kernels ask can be barred.
+        _C._set_throw_on_mutable_data_ptr(tensor)
     else:
-        admit_to_engine(tensor)
+        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(tensor), _REFUSAL)
     return tensor
-
-
-def admit_to_engine(tensor: Tensor) -> None:
-    """The engine reads a hollow gradient's address to record its stream, so bar only the ways that kernels ask."""
-    _C._clear_storage_data_ptr_access_error_msg(_C._storage_address(tensor))
-    _C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def is_refusal(error: RuntimeError) -> bool:
@@ -60,11 +55,10 @@ def is_refusal(error: RuntimeError) -> bool:
 
 def fill(tensor: Tensor, storage: torch.UntypedStorage) -> None:
     """Give a hollow tensor its memory, unseen by autograd and by the version counter."""
-    with no_transforms(), no_dispatch(), _C._AutoDispatchBelowAutograd(), _C._ExcludeDispatchKeyGuard(_VERSIONING):
-        empty = tensor.untyped_storage()
-        _C._clear_storage_data_ptr_access_error_msg(empty._cdata)  # `set_` looks at the old address
-        Tensor.set_(tensor, storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
-        _C._set_storage_data_ptr_access_error_msg(empty._cdata, _REFUSAL)  # `other.data = tensor` may have kept it
+    with like_inference(tensor), no_transforms(), no_subclass_function(), no_dispatch():
+        values = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        values.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+        tensor.data = values  # `set_` would ask for the old address
 
 
 def shares_storage(first: Tensor, second: Tensor) -> bool:

@@ -56,8 +56,7 @@ def function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs: 
             return func(*args, **kwargs)
     if func in _ENGINE:
         for seed in _ours([kwargs.get(name) for name in ("gradient", "grad_tensors", "grad_outputs")], {}):
-            if not seed._filled:
-                _torch.admit_to_engine(seed)
+            _admit_to_engine(seed)
         return _torch.without_overrides(func)(*args, **kwargs)
     return _function(func, classes, args, kwargs)
 
@@ -85,6 +84,13 @@ def _function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs:
                 spelled = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
                 return table.RULES[func](table.Call(func, args, spelled, op))
         return _natively(func, args, kwargs, ours, op)
+
+
+def _admit_to_engine(seed: sharded.ShardedTensor) -> None:
+    """A tensor from the forward pass is about to serve as a gradient."""
+    with seed._store.lock, _torch.no_subclass_function(), _torch.like_inference(seed), _torch.no_dispatch():
+        if not seed._filled:
+            seed.data = sharded.view_of(seed._store, sharded.layout_of(seed), is_gradient=True)
 
 
 def _may_use_rule(ours: Sequence[sharded.ShardedTensor], kwargs: dict[str, Any]) -> bool:

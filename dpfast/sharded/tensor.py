@@ -161,9 +161,9 @@ def fill(tensor: ShardedTensor, op: str) -> ShardedTensor:
     return tensor
 
 
-def view_of(store: Store, layout: Layout) -> ShardedTensor:
+def view_of(store: Store, layout: Layout, is_gradient: bool = False) -> ShardedTensor:
     nbytes = store.layout.numel * store.dtype.itemsize
-    tensor = _torch.hollow(ShardedTensor, *layout, store.dtype, store.origin.device, nbytes)
+    tensor = _torch.hollow(ShardedTensor, *layout, store.dtype, store.origin.device, nbytes, is_gradient)
     tensor._store = store
     return tensor
 

@@ -5,34 +5,33 @@
 It runs on real GPUs if there are four, else on virtual ones, and exits with 1 if a target is missed.
 """
 
+# ruff: noqa: E402 - the machine must be chosen before torch is imported
 from __future__ import annotations
 
 import argparse
 import contextlib
 import dataclasses
 import gc
-import json
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests import vgpu  # noqa: E402
+from benchmarks import machine
 
-if not vgpu.installed() and vgpu.real_devices() < 4:
-    vgpu.install(devices=8, check_races=False)  # must come before torch
+MACHINE = machine.choose(real_gpus=4)
 
-import torch  # noqa: E402
-from torch import Tensor, nn  # noqa: E402
-from torch.nn import functional as F  # noqa: E402
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-import dpfast  # noqa: E402
+import dpfast
+from tests import vgpu
 
 MIB = 1 << 20
-VIRTUAL = vgpu.installed()
+VIRTUAL = MACHINE.kind == "virtual"
 BATCH_TARGETS = {4: 3.0, 8: 5.0}  # times nn.DataParallel's largest batch, by the number of devices
 WRAPPERS = ("nn.DataParallel", "dpfast")
 
@@ -219,11 +218,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--skip-batches", action="store_true", help="leave out the slow search for the largest batch")
     parser.add_argument("--cap-mib", type=int, default=256, help="each device's size during that search")
-    parser.add_argument("--json", type=Path, default=ROOT / "benchmarks" / "results" / "memory.json")
+    parser.add_argument("--json", type=Path, default=machine.RESULTS / "memory.json")
     parser.add_argument("--chart", type=Path, help="where to draw the chart; by default, beside the JSON")
     options = parser.parse_args()
-    hardware = "virtual GPUs" if VIRTUAL else torch.cuda.get_device_name(0)
-    print(f"Measured on {hardware}, torch {torch.__version__}, backend {dpfast.backend()}.\n\nPeak MiB by device")
+    if MACHINE.gpus < 4:
+        sys.exit(f"Memory by device needs 4 real or virtual GPUs, and this machine has {MACHINE.gpus}.")
+    hardware = MACHINE.label(MACHINE.lanes(4))
+    print(f"Measured on {hardware}, torch {torch.__version__}, {dpfast.backend()} kernels.\n\nPeak MiB by device")
     peaks, batches = [], []
     for workload in WORKLOADS:
         peaks.append(row := peak_row(workload))
@@ -232,13 +233,11 @@ def main() -> int:
     if not options.skip_batches:
         print(f"\nLargest batch with {options.cap_mib} MiB on each device")
         for workload in WORKLOADS[:2]:
-            for devices in (count for count in BATCH_TARGETS if count <= torch.cuda.device_count()):
+            for devices in (count for count in BATCH_TARGETS if count <= MACHINE.gpus):
                 batches.append(row := batch_row(workload, devices, options.cap_mib * MIB))
                 sides = (f"{wrapper} {row[wrapper]}" for wrapper in WRAPPERS)
                 show(f"  {workload.name} on {devices} devices: {', '.join(sides)}", row["checks"])
-    results = {"hardware": hardware, "torch": torch.__version__, "peaks": peaks}
-    options.json.parent.mkdir(parents=True, exist_ok=True)
-    options.json.write_text(json.dumps(results | {"cap_mib": options.cap_mib, "batches": batches}, indent=1) + "\n")
+    MACHINE.save(options.json, {"peaks": peaks, "cap_mib": options.cap_mib, "batches": batches})
     draw(peaks, hardware, chart := options.chart or options.json.with_suffix(".png"))
     print(f"\nWrote {options.json} and {chart}")
     return 0 if all(met for row in peaks + batches for met in row["checks"].values()) else 1

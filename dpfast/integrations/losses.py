@@ -25,6 +25,7 @@ _BY_ELEMENT = (
     F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.poisson_nll_loss, F.soft_margin_loss,
     F.binary_cross_entropy, F.binary_cross_entropy_with_logits,
 )  # fmt: skip
+_PRODUCTS = ("mul", "rmul", "imul")
 _DIVISIONS = ("div", "truediv", "idiv", "itruediv")
 _SIGNS = {"add": (1, 1), "radd": (1, 1), "iadd": (1, 1), "sub": (1, -1), "isub": (1, -1), "rsub": (-1, 1)}
 _KEEPS = frozenset({"to", "float", "double", "half", "bfloat16", "type_as", "clone", "cpu", "cuda", "mean", "sum"})
@@ -73,10 +74,11 @@ class _Followed(Tensor):
                 return _combined(name, result, args, kwargs) if isinstance(result, Tensor) and name != "get" else result
             if any(type(operand) not in (Labels, Items) and operand.is_floating_point() for operand in operands):
                 return result  # activations, such as the embeddings of labels that feed a decoder
-            kind = Items if Items in types else Labels
+            if Items in types:
+                return next(operand for operand in operands if type(operand) is Items).passed_on(name, result)
             if type(result) is tuple and len(_tensors(result)) == len(result):
-                return tuple(piece.as_subclass(kind) for piece in result)
-            return result.as_subclass(kind) if isinstance(result, Tensor) else result
+                return tuple(piece.as_subclass(Labels) for piece in result)
+            return result.as_subclass(Labels) if isinstance(result, Tensor) else result
 
 
 class Labels(_Followed):
@@ -84,7 +86,25 @@ class Labels(_Followed):
 
 
 class Items(_Followed):
-    """A lane's share of `num_items_in_batch`."""
+    """A lane's share of `num_items_in_batch`. Divided by it, a sum is a mean over rows, even one that we cannot see."""
+
+    reads: list[str]  # how it has been turned into a Python number, which cannot be followed
+
+    @classmethod
+    def share(cls, items: Any, fraction: float, device: torch.device) -> Items:
+        share = cls.of(torch.as_tensor(items, device=device) * fraction)
+        share.reads = []
+        return share
+
+    def passed_on(self, name: str, result: Any) -> Any:
+        if isinstance(result, Tensor):
+            result = result.as_subclass(Items)
+            result.reads = self.reads
+        elif name in ("item", "tolist", "float", "int"):
+            self.reads.append(name)
+            if name == "int":
+                warn("The model rounds num_items_in_batch, of which each lane has a fraction. Leave out the int().")
+        return result
 
 
 class _Loss(_Followed):
@@ -93,15 +113,17 @@ class _Loss(_Followed):
     slopes: dict[_Term, Any]
 
 
-def itemised(output: Any, rows: int) -> Any:
+def itemised(output: Any, rows: int, items: Any) -> Any:
     """In a lane: `output` with plain tensors, and a bill in place of its loss."""
     loss = _loss_of(output)
     if type(loss) is _Loss:
+        divided = type(items) is Items and items.reads
+        slopes = {term: slope for term, slope in loss.slopes.items() if term.count is not None or not divided}
         with no_subclass_function():
-            rest = _wide(loss) - sum(slope * _wide(term.value) for term, slope in loss.slopes.items())
+            rest = _wide(loss) - sum(slope * _wide(term.value) for term, slope in slopes.items())
             # Whatever did not come from the labels, such as a router's penalty, counts as a mean over rows.
-            totals = [rest * rows, *(slope * term.total for term, slope in loss.slopes.items())]
-            counts = [rest.new_full((), rows), *(term.count for term in loss.slopes)]
+            totals = [rest * rows, *(slope * term.total for term, slope in slopes.items())]
+            counts = [rest.new_full((), rows), *(term.count for term in slopes)]
             vectors = (tuple(x if x is None else x.reshape(1) for x in column) for column in (totals, counts))
             output = _with_loss(output, _Bill(*vectors))  # type: ignore[arg-type]
     opened = tree.opened(output, "The output")
@@ -116,7 +138,9 @@ def settled(output: Any) -> Any:
     if not isinstance(bill, _Bill):
         return output
     pairs = zip(bill.totals, bill.counts, strict=True)
-    terms = (sharded.plain(total).sum() / (1 if count is None else sharded.plain(count).sum()) for total, count in pairs)
+    terms = (
+        sharded.plain(total).sum() / (1 if count is None else sharded.plain(count).sum()) for total, count in pairs
+    )
     return _with_loss(output, functools.reduce(torch.add, terms))
 
 
@@ -179,10 +203,12 @@ def _combined(name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, 
         slopes = {term: signs[0] * left.get(term, 0) + signs[1] * right.get(term, 0) for term in left | right}
     elif name == "neg":
         slopes = {term: -slope for term, slope in left.items()}
-    elif name in ("mul", "rmul", "imul") and not (left and right) and (left or result is not first):
+    elif name in (*_PRODUCTS, *_DIVISIONS) and Items in (type(first), type(second)):
+        slopes = {}
+    elif name in _PRODUCTS and not (left and right) and (left or result is not first):
         slopes = {term: slope * (second if left else first) for term, slope in (left or right).items()}
     elif name in _DIVISIONS and not right:
-        slopes = {} if type(second) is Items else {term: slope / second for term, slope in left.items()}
+        slopes = {term: slope / second for term, slope in left.items()}
     if slopes is None and (left or right) and result.is_floating_point() and name != "detach":
         warn(
             f"The model applies {name} to a loss that covers only its lane's rows, so the result is averaged over "

@@ -102,11 +102,10 @@ class _Shard(nn.Module):
         for name, value in kwargs.items():
             if isinstance(value, Tensor) and (name in self.label_names or "label" in name):
                 kwargs[name] = losses.Labels.of(value)
+        items = kwargs.get("num_items_in_batch")
         if _batch_rows:
-            # A loss divided by the lane's share of the items is a mean over rows, even in a kernel that we cannot see.
-            items = torch.as_tensor(kwargs["num_items_in_batch"], device=lane.device)
-            kwargs["num_items_in_batch"] = losses.Items.of(items * lane.size / _batch_rows)
-        return losses.itemised(self.model(*args, **kwargs), lane.size)
+            items = kwargs["num_items_in_batch"] = losses.Items.share(items, lane.size / _batch_rows, lane.device)
+        return losses.itemised(self.model(*args, **kwargs), lane.size, items)
 
 
 class _Wrapping:

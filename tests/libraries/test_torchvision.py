@@ -1,0 +1,37 @@
+"""The two-stage detectors. tests/libraries/test_examples.py has RetinaNet and segmentation."""
+
+import copy
+
+import torch
+from torch.testing import assert_close
+from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.ops import MultiScaleRoIAlign
+
+from dpfast import FastDataParallel
+from examples import detection
+from tests import machine
+
+LANES = machine.lanes(3)
+
+
+def test_mask_rcnn_trains_and_detects_in_order():
+    retinanet, images, targets = detection.make_task()
+    for image, target in zip(images, targets, strict=True):
+        target["masks"] = (torch.rand(len(target["boxes"]), *image.shape[1:]) > 0.5).byte()
+        target["labels"] = target["labels"] + 1
+    pools = {f"{head}_roi_pool": MultiScaleRoIAlign(["0"], 2, 1) for head in ("box", "mask")}
+    counts = {"rpn_post_nms_top_n_train": 4, "rpn_post_nms_top_n_test": 4, "box_detections_per_img": 3}
+    anchors = AnchorGenerator(((16, 24),), ((1.0,),))
+    bare = MaskRCNN(retinanet.backbone, 4, rpn_anchor_generator=anchors, fixed_size=(64, 64), **pools, **counts)
+    model = FastDataParallel(copy.deepcopy(bare.to(LANES[0])), LANES, in_dims="items", scalars="row_mean")
+
+    losses = model(images, targets)  # boxes are sampled at random, so there is nothing to compare with
+    sum(losses.values()).backward()
+    assert len(losses) == 5
+    assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
+
+    with torch.no_grad():
+        actual, expected = model.eval()(images), bare.eval()([image.to(LANES[0]) for image in images])
+    assert [found["masks"].shape for found in actual] == [(3, 1, *image.shape[1:]) for image in images]
+    assert_close(actual, expected)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import operator
 import os
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T", bound=Tensor)
 _C: Any = torch._C
 
 # ---- Streams: the public forms parse their device argument, which costs more than the call itself ----
@@ -42,6 +44,15 @@ def current_device() -> int:
 def restore_device(index: int) -> None:
     """As `torch.cuda.set_device`, but never creates a context on a GPU that nobody has used."""
     _C._cuda_maybeExchangeDevice(index)
+
+
+def launch_on(index: int, function: Callable[..., None], arguments: tuple[object, ...], max_blocks: int) -> None:
+    """Call `function(*arguments, stream, max_blocks)` with device `index` current, and its current stream's handle."""
+    previous = _C._cuda_exchangeDevice(index)
+    try:
+        function(*arguments, _C._cuda_getCurrentRawStream(index), max_blocks)
+    finally:
+        _C._cuda_maybeExchangeDevice(previous)  # unlike cudaSetDevice, this makes no context on an idle GPU
 
 
 # ---- Tensors ----
@@ -193,15 +204,48 @@ def load_linalg() -> None:
 # ---- torch.compile ----
 
 
+_frames = _C._dynamo.eval_frame  # usable without importing the compiler, which takes seconds
+_outer_compiler: contextvars.ContextVar[Any] = contextvars.ContextVar("dpfast compiler", default=None)
+
+
 def never_compiled(function: _F) -> _F:
-    """`torch.compiler.disable`, without importing the compiler into programs that do not use it."""
-    disabled = torch._disable_dynamo(function)
+    """`torch.compiler.disable`, which also remembers the compiler that it has turned off."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        compiler = _frames.set_eval_frame(None)
+        token = _outer_compiler.set(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _outer_compiler.reset(token)
+            _frames.set_eval_frame(compiler)
 
+    call._torchdynamo_disable = True  # type: ignore[attr-defined]
+    skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+    _frames.set_code_exec_strategy(call.__code__, skip)
     return call  # type: ignore[return-value]
+
+
+def under_compiler() -> bool:
+    """In a `never_compiled` function: whether its caller runs under `torch.compile`."""
+    return bool(_outer_compiler.get())
+
+
+def call_as_caller_would(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """In a `never_compiled` function: call `function`, compiled if the caller is."""
+    if not (compiler := _outer_compiler.get()):
+        return function(*args, **kwargs)
+    previous = _frames.set_eval_frame(compiler)
+    try:
+        return _entry(function, args, kwargs)
+    finally:
+        _frames.set_eval_frame(previous)
+
+
+def _entry(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Dynamo starts in no frame of torch's own, such as `nn.Sequential.forward`."""
+    return function(*args, **kwargs)
 
 
 def is_compiled(function: object) -> bool:
@@ -286,3 +330,104 @@ def distribution_fields(distribution: torch.distributions.Distribution) -> dict[
         if name in fields:
             fields[name] = fields[name].expand(*distribution.batch_shape, *fields[name].shape[-axes:])
     return fields
+
+
+# ---- Tensor subclasses ----
+
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_REFUSAL = (
+    "This dpfast.ShardedTensor has its rows on several devices, so it has no address for C++ code to read. "
+    'Pass tensor.full() instead, or build the wrapper with outputs="gathered".'
+)
+
+no_subclass_function = _C.DisableTorchFunctionSubclass
+Operator = torch._ops.OpOverload
+no_dispatch = _C._DisableTorchDispatch
+no_transforms = _C._DisableFuncTorch
+
+
+def hollow(
+    cls: type[_T],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    nbytes: int,
+    is_gradient: bool = False,
+) -> _T:
+    """A tensor with metadata and no memory. C++ that asks for its address gets an error."""
+    tensor = Tensor._make_wrapper_subclass(
+        cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device, storage_size=nbytes
+    )
+    if is_gradient or _C._current_graph_task_id() != -1:
+        # The engine reads a gradient's address to record its stream, so only the ways that kernels ask can be barred.
+        _C._set_throw_on_mutable_data_ptr(tensor)
+    else:
+        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(tensor), _REFUSAL)
+    return tensor
+
+
+def is_refusal(error: RuntimeError) -> bool:
+    """Whether an error came of asking a hollow tensor for its address."""
+    return any(words in str(error) for words in (_REFUSAL, "Cannot access data pointer", "not allocated yet"))
+
+
+def fill(tensor: Tensor, storage: torch.UntypedStorage) -> None:
+    """Give a hollow tensor its memory, unseen by autograd and by the version counter."""
+    with like_inference(tensor), no_transforms(), no_subclass_function(), no_dispatch():
+        values = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        values.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+        tensor.data = values  # `set_` would ask for the old address
+
+
+def shares_storage(first: Tensor, second: Tensor) -> bool:
+    return first.layout == torch.strided and _C._is_alias_of(first, second)
+
+
+def is_autocasting() -> bool:
+    return _C._is_any_autocast_enabled()
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether an operator is written in terms of others. Only inference mode lets these reach a subclass."""
+    return op.has_kernel_for_dispatch_key(_COMPOSITE) and not op.has_kernel_for_dispatch_key(_C.DispatchKey.CPU)
+
+
+def decompose(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [(i, argument.name) for i, argument in arguments if argument.alias_info and argument.alias_info.is_write]
+
+
+@functools.cache
+def without_overrides(function: Any) -> Callable[..., Any]:
+    """A Python function of torch's, less its check for `__torch_function__`. What it calls is still checked."""
+    scope = function.__globals__ | dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+
+
+def dropped_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What a Python function of torch's was given but did not pass to `__torch_function__`: l1_loss's weight."""
+    code = function.__code__
+    missing = [name for name in code.co_varnames[len(args) : code.co_argcount] if name not in kwargs]
+    frame: types.FrameType | None = sys._getframe() if missing else None
+    while frame is not None:
+        if frame.f_code.co_name == code.co_name and frame.f_globals is function.__globals__:
+            return {name: frame.f_locals[name] for name in missing}
+        frame = frame.f_back
+    return {}
+
+
+@contextlib.contextmanager
+def like_inference(tensor: Tensor) -> Iterator[None]:
+    """Make new tensors inference tensors if and only if `tensor` is one, as a view of it would be."""
+    if tensor.is_inference() == torch.is_inference_mode_enabled():
+        yield
+    else:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            yield

@@ -42,18 +42,26 @@ class Balance:
 
 
 class BySpeed(Balance):
-    """Moves the shares towards equal times, quickly at first. Once settled, only a large and lasting gain moves them."""
+    """Moves the shares towards equal times, quickly at first. Once settled, only a large and lasting gain moves them.
+
+    A lane that waits for the host takes as long with fewer rows, and would end up with none. So a move that does not
+    pay is taken back.
+    """
 
     WINDOW, QUICK_WINDOWS = 3, 5
     QUICK_GAIN, SETTLED_GAIN = 0.05, 0.2
+    LEAST = 0.1  # of the quickest lane's share: a lane needs rows to be measured
 
     def __init__(self, options: Options, findings: Findings, weights: Weights) -> None:
         super().__init__(options, findings, weights)
         self._pending: collections.deque[tuple[Sequence[float], Sequence[Stopwatch]]] = collections.deque(maxlen=32)
-        self._rates: list[dict[int, float]] = []
+        self._rates: list[dict[int, float]] = []  # of each call, by lane
+        self._paces: list[float] = []  # of each call: the slowest lane's seconds, over the whole load
         self._warm = False  # the first call with new shapes pays for allocation and autotuning
         self._windows = 0
         self._doubted = False
+        self._on_trial: tuple[Sequence[float], float] | None = None  # the shares before a move, and the pace to beat
+        self._failed: Sequence[float] | None = None
 
     def observe(self, plan: Plan, loads: Sequence[float], watches: Sequence[Stopwatch], gathered: int) -> None:
         if self._warm and len(watches) > 1 and all(loads):
@@ -63,24 +71,34 @@ class BySpeed(Balance):
     def adapt(self, layout: Layout, rows: int) -> None:
         while self._pending and all(watch.is_ready for watch in self._pending[0][1]):
             loads, watches = self._pending.popleft()
-            pairs = zip(loads, watches, strict=True)
-            self._rates.append({watch.lane.index: load / max(watch.seconds(), 1e-9) for load, watch in pairs})
+            times = [max(watch.seconds(), 1e-9) for watch in watches]
+            self._rates.append({w.lane.index: load / time for w, load, time in zip(watches, loads, times, strict=True)})
+            self._paces.append(max(times) / sum(loads))
         if len(self._rates) < self.WINDOW or not rows or self.shares is None:
             return
-        samples, self._rates = self._rates, []
-        rates = {i: statistics.median(s[i] for s in samples if i in s) for i in set().union(*samples)}
-        # A lane without rows was not measured. It is taken to be as fast as the slowest, so that it can come back.
-        proposed = [rates.get(i, min(rates.values())) for i in range(len(self.shares))]
+        samples, pace, trial = self._rates, statistics.median(self._paces), self._on_trial
+        self._rates, self._paces, self._on_trial = [], [], None
         self._windows += 1
+        if trial is not None and pace > trial[1]:
+            self._failed = self.shares
+            self._move(trial[0])
+            return
+        rates = {i: statistics.median(s[i] for s in samples if i in s) for i in set().union(*samples)}
+        known = [rates.get(i, min(rates.values())) for i in range(len(self.shares))]
+        proposed = [max(rate, self.LEAST * max(known)) for rate in known]
         settled = self._windows > self.QUICK_WINDOWS
-        gain = 1 - self._time(proposed, proposed, rows) / self._time(self.shares, proposed, rows)
-        better = gain > (self.SETTLED_GAIN if settled else self.QUICK_GAIN)
+        gain = 1 - self._time(proposed, known, rows) / self._time(self.shares, known, rows)
+        tried = settled and self._failed is not None and _drift(proposed, self._failed) < self.SETTLED_GAIN / 2
+        better = gain > (self.SETTLED_GAIN if settled else self.QUICK_GAIN) and not tried
         if better and (self._doubted or not settled):
-            self.shares, self._warm, better = proposed, False, False
-            self._pending.clear()
-            if settled:
-                self._windows = self.QUICK_WINDOWS - 2
+            self._on_trial, better = (self.shares, pace * (1 - gain / 4)), False
+            self._move(proposed)
+            self._windows = self.QUICK_WINDOWS - 2 if settled else self._windows
         self._doubted = better
+
+    def _move(self, shares: Sequence[float]) -> None:
+        self.shares, self._warm = shares, False
+        self._pending.clear()
 
     def _time(self, shares: Sequence[float], rates: Sequence[float], rows: int) -> float:
         loads = [share / sum(shares) for share in shares] if self._options.cost else apportion(rows, shares)
@@ -92,6 +110,7 @@ class ByMemory(Balance):
 
     measures_memory = True
     DRIFT = 0.05  # of the batch
+    LEAST = 4 * _MIB  # what the allocator takes for a few small tensors on two streams
     SLACK = 20 * _MIB  # torch's allocator takes memory in segments of this size
 
     def __init__(self, options: Options, findings: Findings, weights: Weights) -> None:
@@ -99,7 +118,7 @@ class ByMemory(Balance):
         self._row_bytes = [0.0] * len(options.devices)
         self._output_row_bytes = 0.0
         self._trust = [1.0] * len(options.devices)  # falls when a device runs out in spite of the estimate
-        self._settled = False
+        self._settled = self._expected_to_fit = False
 
     def observe(self, plan: Plan, loads: Sequence[float], watches: Sequence[Stopwatch], gathered: int) -> None:
         self._output_row_bytes = gathered / max(plan.rows, 1)
@@ -111,25 +130,30 @@ class ByMemory(Balance):
     def ran_out(self, device: torch.device | None) -> None:
         self._settled = False
         for index, own in enumerate(self._options.devices):
-            if own == device:
-                self._trust[index] *= 0.7
+            if own == device and self._expected_to_fit:
+                self._trust[index] *= 0.6
 
     def adapt(self, layout: Layout, rows: int) -> None:
         devices = self._options.devices
         rooms = self._rooms(layout, rows)
         row_bytes = max(*self._row_bytes, 1.0)
         fits = [
-            max(room - self.SLACK, room / 4) * trust / row_bytes if room >= row_bytes else 0.0
+            max(room - self.SLACK, room / 4) * trust / row_bytes if room >= row_bytes + self.LEAST else 0.0
             for room, trust in zip(rooms, self._trust, strict=True)
         ]
         if not any(fits):  # the estimate may be too careful, and the first device has the weights already
             fits[0] = 1.0
         assert self.shares is not None
-        old, new = ([share / sum(shares) for share in shares] for shares in (self.shares, fits))
-        drift = sum(abs(before - now) for before, now in zip(old, new, strict=True)) / 2
+        old, new = self.shares, fits
+        self._expected_to_fit = rows <= sum(fits)
         overfull = any(size > fit for size, fit in zip(apportion(rows, old), fits, strict=True))
         relieved = overfull and all(size <= fit for size, fit in zip(apportion(rows, new), fits, strict=True))
-        if self._settled and drift <= self.DRIFT and not relieved and [not s for s in old] == [not s for s in new]:
+        if (
+            self._settled
+            and _drift(old, new) <= self.DRIFT
+            and not relieved
+            and [not s for s in old] == [not s for s in new]
+        ):
             return
         for index, fit in enumerate(fits):
             if not fit:
@@ -158,6 +182,11 @@ class ByMemory(Balance):
                 room -= 3 * self._output_row_bytes * rows  # the output, its gradient and the loss's own copy
             rooms.append(room)
         return rooms
+
+
+def _drift(old: Sequence[float], new: Sequence[float]) -> float:
+    """The share of the batch that would change lanes."""
+    return sum(abs(before / sum(old) - now / sum(new)) for before, now in zip(old, new, strict=True)) / 2
 
 
 def _free_bytes(device: torch.device) -> float:

@@ -62,7 +62,7 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
     if seen is None:
         return Check(True, difference, notes)
     for changes, cause, fix in _remedies(trial):
-        if trial.compare(**changes)[1] is None:
+        if trial.compare(**changes)[1] is None and trial.was_split:
             return Check(False, difference, [Finding(f"{seen} {cause}", fix), *notes])
     fix = "The module mixes rows, as attention or a mean over the batch does. Move that step out of the wrapper."
     if trial.is_random:
@@ -79,7 +79,7 @@ class _Trial:
         self.signature = signature_of(module, "forward")
         self.arguments = Arguments(args, kwargs, self.signature, options, cut=False)
         self.has_batchnorm = any(isinstance(layer, _torch.BatchNorm) and layer.training for layer in module.modules())
-        self.is_random = False
+        self.is_random = self.was_split = False
         self._expected = self._run(None)
 
     def calm(self) -> Iterator[Finding]:
@@ -152,9 +152,9 @@ class _Trial:
                     with torch.cuda.device(home.index if home.type == "cuda" else -1):
                         output = replica.call("forward", *to_device(arguments, home, Route(self.options.peer_access)))
                 else:
-                    output = Pipeline(options, Findings(quiet=True)).run(
-                        replica.module, "forward", options, args, kwargs
-                    )
+                    pipeline = Pipeline(options, Findings(quiet=True))
+                    output = pipeline.run(replica.module, "forward", options, args, kwargs)
+                    self.was_split = pipeline.last is not None and len(pipeline.last.plan.shards) > 1
                 outputs = self._named_tensors(output, bare=options is None)
                 return {name: _on_cpu(tensor) for name, tensor in (outputs | self._gradients(outputs, tensors)).items()}
             finally:

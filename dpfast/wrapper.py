@@ -83,6 +83,7 @@ class FastDataParallel(nn.DataParallel[T]):
         if len(lanes) == 1:
             module.to(lanes[0])
 
+    @_torch.never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._replaced_steps():
             return super().forward(*args, **kwargs)
@@ -101,14 +102,13 @@ class FastDataParallel(nn.DataParallel[T]):
         if name != "forward":
             options = {"in_dims": None, "out_dims": None, "cost": None, **options}
         signature_of(self.module, name).check(dataclasses.replace(self._options, **options).in_dims, name)
-        return functools.partial(self._call, name, options)
+        return _torch.never_compiled(functools.partial(self._call, name, options))
 
     def report(self) -> Report:
         """What the last call did on each lane, and what could be better. It waits for the devices."""
         pipeline = self._pipeline
         return make_report(self.module, self._current_options(), pipeline and pipeline.last, self._findings)
 
-    @_torch.never_compiled
     def _call(self, method: str, changes: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         own = self._current_options()
         if not own.devices and own.micro_batch and not self._nested:
@@ -119,7 +119,8 @@ class FastDataParallel(nn.DataParallel[T]):
             if own.devices and not self._nested:
                 arguments = Arguments(args, kwargs, signature_of(self.module, method), options, cut=False)
                 args, kwargs = to_device(arguments, own.home, Route(own.peer_access))  # type: ignore[assignment]
-            return (self.module if method == "forward" else getattr(self.module, method))(*args, **kwargs)
+            function = self.module if method == "forward" else getattr(self.module, method)
+            return _torch.call_as_caller_would(function, args, kwargs)
         pipeline = self._pipeline
         if pipeline is None or pipeline.options != own:
             pipeline = self._pipeline = Pipeline(own, self._findings)
@@ -163,6 +164,10 @@ class FastDataParallel(nn.DataParallel[T]):
         return replica
 
     def __getattr__(self, name: str) -> Any:
+        if name == "hf_device_map":  # the first thing that the Hugging Face Trainer asks of its model
+            from .integrations.trainer import refuse_trainer  # it imports this module
+
+            refuse_trainer()
         try:
             return super().__getattr__(name)
         except AttributeError:

@@ -50,7 +50,6 @@ class Graphs:
     ) -> Callable[[], Any] | None:
         """A function that replays this lane's call, or None if it must run eagerly."""
         lane, inputs = weights.lane, []  # type: ignore[var-annotated]
-        refuse = functools.partial(_refuse, self._refused, self._number, self._findings)
         if self._number in self._refused:
             return None
         try:
@@ -68,12 +67,16 @@ class Graphs:
             )
             self._shelves.clear()
         else:
-            return functools.partial(capture.replay, weights, inputs, refuse)
-        refuse(reason)
+            return functools.partial(
+                capture.replay, weights, inputs, functools.partial(self._refused.add, self._number)
+            )
+        self._refused.add(self._number)
+        self._warn(reason)
         return None
 
     def _warn(self, reason: str) -> None:
-        _refuse(set(), 0, self._findings, reason)
+        seen = f"graphs=True is set, but the module runs eagerly because {reason}."
+        self._findings.warn("graphs", seen, "Results are the same. Remove that cause, or drop the option.")
 
 
 class _Shelf:
@@ -100,12 +103,6 @@ class _Shelf:
             self._patience *= 2
         self._captures.append((key, make()))
         return self._captures[-1][1]
-
-
-def _refuse(refused: set[int], number: int, findings: Findings, reason: str) -> None:
-    refused.add(number)
-    seen = f"graphs=True is set, but the module runs eagerly because {reason}."
-    findings.warn("graphs", seen, "Results are the same. Remove that cause, or drop the option.")
 
 
 def _obstacle(layout: Layout, arguments: Arguments, modes: Modes) -> str | None:

@@ -57,7 +57,7 @@ class Capture:
             graph, grads = self._captured(lambda used=used, seeds=seeds: self._differentiate(used, seeds))  # type: ignore[misc]
             self._backwards[used] = graph, seeds, grads
 
-    def replay(self, weights: LaneWeights, inputs: list[Tensor], on_refusal: Callable[[str], None]) -> Any:
+    def replay(self, weights: LaneWeights, inputs: list[Tensor], on_refusal: Callable[[], None]) -> Any:
         """The opened output, in tensors that the next replay leaves alone."""
         stream = streams.of(self._lane.device)
         streams.follow(stream, self._last_stream)
@@ -201,8 +201,10 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         if torch.is_grad_enabled():
-            ctx.on_refusal("its backward is differentiated again")
-            raise RuntimeError("create_graph=True cannot go through a replayed CUDA graph. Pass graphs=False.")
+            ctx.on_refusal()
+            raise RuntimeError(
+                "create_graph=True cannot go through a replayed CUDA graph. Later calls run eagerly; to avoid this error, pass graphs=False."
+            )
         _ = ctx.saved_tensors
         inputs, weights = ctx.capture.backward(grads)
         for reduction in ctx.reductions:

@@ -67,9 +67,7 @@ def _read(function: Any, bound: int) -> Signature:
 def with_rnn_axes(options: Options, module: nn.Module, method: str, first: Any) -> Options:
     """A bare RNN says where its batch is: `batch_first` for the sequence, and always axis 1 for the hidden state."""
     rnn = _torch.uncompiled(module)
-    scripted = getattr(rnn, "original_name", None) in ("RNN", "GRU", "LSTM")
-    bare = scripted or (isinstance(rnn, nn.RNNBase) and type(rnn).forward.__module__ == nn.RNN.__module__)
-    if not bare or method != "forward":
+    if not isinstance(rnn, nn.RNNBase) or type(rnn).forward.__module__ != nn.RNN.__module__ or method != "forward":
         return options
     axis = 0 if rnn.batch_first else 1
     in_dims, out_dims = (None, None) if getattr(first, "ndim", 3) == 2 else (axis, 1), (axis, 1)

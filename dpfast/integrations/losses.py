@@ -18,7 +18,6 @@ from torch.nn import functional as F
 
 from .. import _torch, sharded, tree
 from ..errors import warn
-from ._torch import no_subclass_function
 
 _BY_CLASS = (F.cross_entropy, F.nll_loss)
 _BY_ELEMENT = (
@@ -51,7 +50,7 @@ class _Bill:
 class _Followed(Tensor):
     @classmethod
     def of(cls, tensor: Tensor) -> Any:
-        with no_subclass_function():
+        with _torch.no_subclass_function():
             return tensor.as_subclass(cls)
 
     @classmethod
@@ -61,7 +60,7 @@ class _Followed(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "").strip("_")
-        with no_subclass_function():
+        with _torch.no_subclass_function():
             if name in _DIVISIONS and _is_hand_written_mean(*args):
                 return _mean(args[0], args[1])
             result = func(*args, **kwargs)
@@ -119,7 +118,7 @@ def itemised(output: Any, rows: int, items: Any) -> Any:
     if type(loss) is _Loss:
         divided = type(items) is Items and items.reads
         slopes = {term: slope for term, slope in loss.slopes.items() if term.count is not None or not divided}
-        with no_subclass_function():
+        with _torch.no_subclass_function():
             rest = _wide(loss) - sum(slope * _wide(term.value) for term, slope in slopes.items())
             # Whatever did not come from the labels, such as a router's penalty, counts as a mean over rows.
             totals = [rest * rows, *(slope * term.total for term, slope in slopes.items())]
@@ -232,5 +231,5 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _plain(value: Any) -> Any:
-    with no_subclass_function():
+    with _torch.no_subclass_function():
         return value.as_subclass(Tensor) if isinstance(value, _Followed) else value

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import dpfast._C as extension
-from dpfast.kernels._torch import launch_on
+from dpfast._torch import launch_on
 from dpfast.kernels.layout import SCALARS, block_budget, copy_lazy_pairs, few_sources, require_alike, require_inside
 
 _nbytes, _shape, _dtype, _itemsize = map(attrgetter, ("nbytes", "shape", "dtype", "itemsize"))

@@ -44,7 +44,7 @@ class Layout:
         self.states: list[dict[str, Any]] = []
         self.special: list[int] = []  # modules that a copy of their attributes does not replicate
         self.hooked: list[int] = []
-        self.compiled = False
+        self.compiled = _torch.under_compiler()
         parameters, buffers = self._walk()
         self.ids = list(map(id, self.modules))
         self.tensors: list[Tensor] = [*parameters.values(), *buffers.values()]

@@ -92,7 +92,8 @@ class Replica:
             swap[id(module)] = _torch.script_replica(module, {name: swap[id(value)] for name, value in members.items()})
 
     def call(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return (self.module if method == "forward" else getattr(self.module, method))(*args, **kwargs)
+        function = self.module if method == "forward" else getattr(self.module, method)
+        return _torch.call_as_caller_would(function, args, kwargs)
 
     def writes(self, indices: Sequence[int] | None = None) -> Iterator[tuple[int, str, Any]]:
         """The attributes and buffers that forward has assigned: the module's index, the name and the value."""

@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import tree
-from .._torch import never_compiled, version
-from . import _torch
+from .. import _torch, tree
 from .table import Call, DeclinedError, Site
 from .tensor import placement, plain
 
 
-@never_compiled
+@_torch.never_compiled
 def map_shards(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, run on each shard of the first sharded argument. With none, it is simply called.
 
@@ -45,10 +43,10 @@ def map_shards(fn: Callable[..., Any], *args: Any) -> Any:
 
 def _run(fn: Any, given: Any, tensors: Sequence[Tensor], pieces: Sequence[Tensor], device: torch.device) -> Any:
     watched = [piece for piece in pieces if not piece.is_inference()]
-    before = [version(piece) for piece in watched]
+    before = [_torch.version(piece) for piece in watched]
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         result = fn(*_rebuilt(given, tensors, pieces))
-    if before != [version(piece) for piece in watched]:
+    if before != [_torch.version(piece) for piece in watched]:
         raise RuntimeError("map_shards' fn wrote to an argument in place. Use the out-of-place op, or clone it first.")
     return tree.opened(result, "the result of map_shards' fn")
 

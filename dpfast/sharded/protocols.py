@@ -12,8 +12,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .._torch import in_transform, never_compiled, saved_tensor_hooks
-from . import _torch, table
+from .. import _torch
+from . import table
 from . import tensor as sharded
 from .geometry import Placement
 from .store import Origin
@@ -61,7 +61,7 @@ def function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs: 
     return _function(func, classes, args, kwargs)
 
 
-@never_compiled
+@_torch.never_compiled
 def _function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op = _name(func)
     if func in _OWN_METHODS:
@@ -73,7 +73,7 @@ def _function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs:
         args, kwargs = _replace((args, kwargs), lambda tensor: sharded.alias(tensor, op))
         return func(*args, **kwargs)  # another subclass has its own rules, and knows only plain tensors
     with _torch.no_subclass_function():
-        checkpointed = saved_tensor_hooks() is not None
+        checkpointed = _torch.saved_tensor_hooks() is not None
         for tensor in ours:
             tensor._store.keeps_shards |= checkpointed
             if func in _ADDRESSES or tensor._store.memory is not None:
@@ -94,7 +94,7 @@ def _admit_to_engine(seed: sharded.ShardedTensor) -> None:
 
 
 def _may_use_rule(ours: Sequence[sharded.ShardedTensor], kwargs: dict[str, Any]) -> bool:
-    if kwargs.get("out") is not None or kwargs.get("inplace") or in_transform():
+    if kwargs.get("out") is not None or kwargs.get("inplace") or _torch.in_transform():
         return False
     # Autocast goes by the kind of device, and would treat shards on a GPU unlike an output on the CPU.
     return not _torch.is_autocasting() or all(
@@ -126,13 +126,13 @@ def _natively(func: Any, args: Any, kwargs: Any, ours: Sequence[sharded.ShardedT
 def _shard_gradient(where: Placement, origin: Origin, grads: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
     """Scatter a slice's gradient while it is small: its node pads it to the full size of what was sliced."""
     grad = grads[0]
-    if len(grads) > 1 or type(grad) is not Tensor or grad.layout != torch.strided or in_transform():
+    if len(grads) > 1 or type(grad) is not Tensor or grad.layout != torch.strided or _torch.in_transform():
         return None
     (pieces,) = sharded.spread([(grad, where.dim)], where, origin.route, "backward")
     return (sharded.assemble(pieces, where.dim, origin),)
 
 
-@never_compiled
+@_torch.never_compiled
 def dispatch(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op, kind, ours = _caller.op or _name(func.overloadpacket), _kind(func), _ours(args, kwargs)
     with _torch.no_subclass_function():

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import streams
+from .. import _torch, streams
 from ..links import Route, move
-from . import _torch
 from .geometry import Layout, Placement, dense, locate
 
 

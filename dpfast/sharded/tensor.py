@@ -13,11 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import streams
-from .._torch import in_transform, is_dense, saved_tensor_hooks
+from .. import _torch, streams
 from ..links import Route
 from ..transfer import Cut, scatter_many
-from . import _torch
 from .geometry import Layout, Placement, dense, resized
 from .store import Origin, Store, conformed, conforms
 
@@ -110,9 +108,9 @@ def assemble(shards: Sequence[Tensor], dim: int, origin: Origin, order: Sequence
     """Wrap shards that agree in dtype and on the other axes. `order` defaults to that of the largest in memory."""
     if order is None:
         largest = max(shards, key=Tensor.numel)
-        natural = largest.is_contiguous() or not is_dense(largest)
+        natural = largest.is_contiguous() or not _torch.is_dense(largest)
         order = range(largest.ndim) if natural else layout_of(largest).order
-    if in_transform() or (torch.is_grad_enabled() and any(shard.requires_grad for shard in shards)):
+    if _torch.in_transform() or (torch.is_grad_enabled() and any(shard.requires_grad for shard in shards)):
         return _Wrap.apply(dim, origin, order, *shards)
     return _build(shards, dim, origin, order)
 
@@ -122,7 +120,7 @@ def placement(tensor: Tensor) -> Placement | None:
     if not isinstance(tensor, ShardedTensor):
         return None
     with _torch.no_subclass_function():
-        if saved_tensor_hooks() is not None:
+        if _torch.saved_tensor_hooks() is not None:
             tensor._store.keeps_shards = True
         return tensor._store.place(layout_of(tensor))
 
@@ -204,7 +202,7 @@ def spread(
 
 def recomputed_first(tensor: Tensor, devices: Sequence[torch.device]) -> Tensor:
     """Mark a value that was gathered from work on `devices`, for the sake of a checkpoint around that work."""
-    return _Gate.apply(tensor, devices) if tensor.requires_grad and saved_tensor_hooks() is not None else tensor
+    return _Gate.apply(tensor, devices) if tensor.requires_grad and _torch.saved_tensor_hooks() is not None else tensor
 
 
 def _compact(tensor: Tensor) -> Tensor:
@@ -243,7 +241,7 @@ def _save_gate(ctx: Any) -> None:
     A checkpoint recomputes when its first tensor is unpacked, with no lock. The shards' nodes run on a thread for each
     device and would race to do it, so a node that comes before them all unpacks first.
     """
-    ctx.gated = saved_tensor_hooks() is not None
+    ctx.gated = _torch.saved_tensor_hooks() is not None
     if ctx.gated:
         ctx.save_for_backward(torch.empty(0, device="cpu"))
 

@@ -1,5 +1,0 @@
-"""Private torch APIs."""
-
-import torch
-
-no_subclass_function = torch._C.DisableTorchFunctionSubclass

@@ -60,6 +60,10 @@ def launch_on(index: int, function: Callable[..., None], arguments: tuple[object
 version = operator.attrgetter("_version")
 
 
+def unflatten(flat: Tensor, templates: list[Tensor]) -> Sequence[Tensor]:
+    return _C._nn.unflatten_dense_tensors(flat, templates)
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     return _C._storage_Use_Count(storage._cdata)
 
@@ -211,7 +215,6 @@ _outer_compiler: contextvars.ContextVar[Any] = contextvars.ContextVar("dpfast co
 def never_compiled(function: _F) -> _F:
     """`torch.compiler.disable`, which also remembers the compiler that it has turned off."""
 
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         compiler = _frames.set_eval_frame(None)
         token = _outer_compiler.set(compiler)
@@ -224,7 +227,7 @@ def never_compiled(function: _F) -> _F:
     call._torchdynamo_disable = True  # type: ignore[attr-defined]
     skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
     _frames.set_code_exec_strategy(call.__code__, skip)
-    return call  # type: ignore[return-value]
+    return functools.wraps(function)(call)  # type: ignore[return-value]
 
 
 def under_compiler() -> bool:
@@ -271,7 +274,8 @@ def compile_budget(devices: int) -> contextlib.AbstractContextManager[Any]:
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 BACKWARD_HOOKS, BACKWARD_PRE_HOOKS = "_backward_hooks", "_backward_pre_hooks"
-MODULE_FIELDS = frozenset(vars(nn.Module()))
+MODULE_FIELD_ORDER = tuple(vars(nn.Module()))
+MODULE_FIELDS = frozenset(MODULE_FIELD_ORDER)
 RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 Dropout = nn.modules.dropout._DropoutNd
 BatchNorm = nn.modules.batchnorm._BatchNorm

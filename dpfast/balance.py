@@ -162,6 +162,8 @@ class ByMemory(Balance):
                 self._findings.warn(
                     f"full {index}", seen, "It joins again when memory is freed; or take it out of device_ids."
                 )
+        if not self._settled:  # blocks of the old shapes would fragment a device that has just run out
+            torch.cuda.empty_cache()
         self.shares, self._settled = new, True
 
     def _rooms(self, layout: Layout, rows: int) -> list[float]:

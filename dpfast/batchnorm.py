@@ -108,7 +108,7 @@ def _pool(layout: Layout, route: Route, offers: list[Any]) -> list[tuple[int, Te
             for offer in present
         ]
         raise RuntimeError(
-            f"sync_batchnorm needs every lane to run the same BatchNorm layers in the same order, but {', '.join(places)}"
+            f"sync_batchnorm needs every lane to run the same BatchNorm layers in order, but {', '.join(places)}"
             f"{', and the others have skipped it' if len(present) < len(offers) else ''}. "
             "Take the same branch in all lanes, or put that layer in eval mode."
         )

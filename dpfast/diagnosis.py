@@ -48,8 +48,8 @@ def explain_failure(failure: Failure, layout: Layout, arguments: Arguments, plan
         cut = [leaf for leaf in arguments.of(Way.CUT, Way.CHUNK) if leaf.rule is DEFAULT]
         if cut and len(plan.shards) > 1:
             notes.append(
-                f"{', '.join(str(leaf.path) for leaf in cut[:6])}: cut on axis {options.dim}. If the batch is on another "
-                "axis, or an argument is no batch, set dim or in_dims; dpfast.check(model, ...) finds which."
+                f"{', '.join(str(leaf.path) for leaf in cut[:6])}: cut on axis {options.dim}. If the batch is on "
+                "another axis, or an argument is no batch, set dim or in_dims; dpfast.check(model, ...) finds which."
             )
     annotate(error, " ".join(notes))
 
@@ -114,7 +114,7 @@ def note_lost_writes(layout: Layout, replicas: Mapping[int, Sequence[Replica]], 
                 layout.ids[index] not in layout.binder.captured
                 and (cause := f"write to {index}.{name}") not in findings.by_cause
             ):
-                seen = f"forward assigns {layout.attribute(index, name)}, and that is lost: each lane has a copy of the module."
+                seen = f"forward assigns {layout.attribute(index, name)}, which is lost with the lane's module copy."
                 findings.note(
                     cause, seen, "Return the value, or update a buffer in place, which keeps the first lane's."
                 )
@@ -124,7 +124,9 @@ def note_shared_tables(arguments: Arguments, outputs: Sequence[Tensor], plan: Pl
     """A table as long as the batch is cut without a word. Scores against it give that away: they come out narrow."""
     cut = [leaf for leaf in arguments.of(Way.CUT) if leaf.rule is DEFAULT and leaf.value.ndim == 2]
     size = plan.shards[0].size
-    if len(cut) > 1 and len(plan.shards) > 1 and size > 1 and all(size != leaf.value.shape[1] for leaf in cut):
-        if any(tuple(output.shape) == (plan.rows, size) for output in outputs):
-            seen = f"An output has one column for each row of a lane, so rows met only their own lane's part of {cut[-1].path}."
-            findings.note("table", seen, f"If every row needs all of it, pass {cut[-1].path.entry(None)}.")
+    if len(cut) < 2 or len(plan.shards) < 2 or size < 2 or any(size == leaf.value.shape[1] for leaf in cut):
+        return
+    if any(tuple(output.shape) == (plan.rows, size) for output in outputs):
+        table = cut[-1].path
+        seen = f"An output has one column for each row of a lane, so rows met only their own lane's part of {table}."
+        findings.note("table", seen, f"If every row needs all of it, pass {table.entry(None)}.")

@@ -44,22 +44,26 @@ class Forward:
             self.replicas[own.lane.index] = []
             self.watches.append(Stopwatch(own.lane))
             mine = [shard for shard in shards if shard.lane.index == own.lane.index]
-            jobs.append(Job(own.lane, functools.partial(self._run_lane, seat, own, mine)))
+            # The first lane's aliases each let go of the GIL, so they are made before other threads want it.
+            tensors = own.tensors() if not own.lane.index and not self.graphs else None
+            jobs.append(Job(own.lane, functools.partial(self._run_lane, seat, own, tensors, mine)))
         return jobs
 
-    def _run_lane(self, seat: int, weights: LaneWeights, shards: list[Shard]) -> list[Result]:
+    def _run_lane(
+        self, seat: int, weights: LaneWeights, tensors: list[Tensor] | None, shards: list[Shard]
+    ) -> list[Result]:
         lane = weights.lane
         before = torch.cuda.memory_allocated(lane.device) if self.balance.measures_memory else 0
         with plan.inside(lane), profiled(f"dpfast lane {lane.index}"):
             results = self._replay(seat, weights, shards[0]) if self.graphs else None
             if results is None:
-                results = self._run_eagerly(seat, weights, shards)
+                results = self._run_eagerly(seat, weights, tensors or weights.tensors(), shards)
         if self.balance.measures_memory:
             self.balance.observe_memory(lane, torch.cuda.memory_allocated(lane.device) - before)
         return results
 
-    def _run_eagerly(self, seat: int, weights: LaneWeights, shards: list[Shard]) -> list[Result]:
-        lane, tensors = weights.lane, weights.tensors()
+    def _run_eagerly(self, seat: int, weights: LaneWeights, tensors: list[Tensor], shards: list[Shard]) -> list[Result]:
+        lane = weights.lane
         call = _Call(self.layout, self.method, self.arguments, self.in_turn, functools.cache(weights.storages))
         replicas = self.replicas[lane.index]
         if self.recompute:

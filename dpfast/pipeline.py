@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _torch, diagnosis
+from . import _torch, collector, diagnosis
 from .balance import make_balance
 from .batchnorm import refuse_scripted
 from .findings import Findings
 from .forward import Forward
 from .graphs import Graphs
-from .inputs import Arguments, Way, find_batch, row_costs, scatter_arguments, signature_of, with_rnn_axes
+from .inputs import Arguments, Shard, Way, find_batch, row_costs, scatter_arguments, signature_of, with_rnn_axes
 from .lanes import Failure, Meeting, Modes, Schedule, turn_groups
 from .options import Options
-from .outputs import Joiner, Result
+from .outputs import Joiner, Result, Tensors
 from .plan import Plan, make_plan
 from .record import Record
 from .replicas import LaneWeights, Layout, Lease, Weights, keep_buffers
@@ -30,7 +30,7 @@ class Pipeline:
     def __init__(self, options: Options, findings: Findings) -> None:
         self.options, self.findings = options, findings
         self.last: Record | None = None
-        self._calls = 0
+        self._calls = self._objects = 0
         self._weights = Weights()
         self._balance = make_balance(options, findings, self._weights)
         self._schedule = Schedule()
@@ -40,7 +40,7 @@ class Pipeline:
 
     def run(self, module: nn.Module, method: str, options: Options, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`options` are the wrapper's, with what `method()` has changed."""
-        with self._one_call:
+        with self._one_call, collector.allowance(self._objects):
             self._schedule.drain()
             try:
                 return self._run(module, method, options, args, kwargs)
@@ -72,11 +72,10 @@ class Pipeline:
             lease = Lease(forward.replicas)
             results = self._run_lanes(forward, weights, shards, plan, modes)
         with record.phase("gather"):
-            joiner = self._joiner(results, options, arguments, modes, record)
-            output = joiner.join([cache.source for cache in arguments.caches])
+            output, tensors = self._join(results, options, arguments, modes, record)
         if layout.binder.cyclic:
-            lease.attach(joiner.tensors)
-        self._take_stock(forward, plan, costs, joiner, record)
+            lease.attach(tensors.joined)
+        self._take_stock(forward, plan, costs, tensors, record)
         return output
 
     def _plan(
@@ -107,7 +106,7 @@ class Pipeline:
         return Forward(layout, method, arguments, record.route, self._balance, in_turn, recompute, meeting, graphs)
 
     def _run_lanes(
-        self, forward: Forward, weights: list[LaneWeights], shards: Any, plan: Plan, modes: Modes
+        self, forward: Forward, weights: list[LaneWeights], shards: list[Shard], plan: Plan, modes: Modes
     ) -> list[Result]:
         layout = forward.layout
         budget = _torch.compile_budget(len(plan.lanes)) if layout.compiled else contextlib.nullcontext()
@@ -123,22 +122,25 @@ class Pipeline:
             keep_buffers(layout, weights[0], forward.route)
         return [result for results in outcome for result in results]
 
-    def _joiner(
+    def _join(
         self, results: list[Result], options: Options, arguments: Arguments, modes: Modes, record: Record
-    ) -> Joiner:
+    ) -> tuple[Any, Tensors]:
         if modes.checkpointed or len(options.devices) == 1:  # ops on shards would unpack a checkpoint in many threads
             options = dataclasses.replace(options, outputs="gathered")
         packed = [leaf.value for leaf in arguments.of(Way.PACKED)]
-        return Joiner(results, options, record.route, self.findings, packed, bool(arguments.of(Way.ITEMS)))
+        tensors = Tensors(results, options, record.route, self.findings)
+        joiner = Joiner(tensors, packed, has_items=bool(arguments.of(Way.ITEMS)))
+        return joiner.join([cache.source for cache in arguments.caches]), tensors
 
     def _take_stock(
-        self, forward: Forward, plan: Plan, costs: list[float] | None, joiner: Joiner, record: Record
+        self, forward: Forward, plan: Plan, costs: list[float] | None, tensors: Tensors, record: Record
     ) -> None:
         loads = [sum(costs[lane.rows]) if costs else lane.size for lane in plan.lanes]
-        self._balance.observe(plan, loads, forward.watches, joiner.gathered_bytes)
+        self._balance.observe(plan, loads, forward.watches, tensors.gathered_bytes)
+        self._objects = (len(plan.shards) + 1) * (8 * len(forward.layout.modules) + 2 * len(forward.layout.tensors))
         self._calls += 1
         if self._calls.bit_count() == 1:  # ever more rarely, since these read every attribute
             diagnosis.note_lost_writes(forward.layout, forward.replicas, self.findings)
-            diagnosis.note_shared_tables(forward.arguments, joiner.tensors, plan, self.findings)
-        record.close(plan, forward.watches, joiner.gathered_bytes)
+            diagnosis.note_shared_tables(forward.arguments, tensors.joined, plan, self.findings)
+        record.close(plan, forward.watches, tensors.gathered_bytes)
         self.last = record

@@ -118,7 +118,8 @@ def _findings(report: Report, record: Record, module: nn.Module, options: Option
         if record.gathered_bytes >= 4 * _MIB:
             fix = f'{record.gathered_bytes / _MIB:.0f} MiB of outputs are gathered there: pass outputs="sharded". {fix}'
         yield Finding(
-            f"{options.home} peaks at {report.peak_bytes[0] / _MIB:.0f} MiB, the others at {max(others) / _MIB:.0f} or less.",
+            f"{options.home} peaks at {report.peak_bytes[0] / _MIB:.0f} MiB, "
+            f"the others at {max(others) / _MIB:.0f} or less.",
             fix,
         )
     host = [watch.host_seconds for watch in record.watches]

@@ -63,7 +63,7 @@ def lend(tensor: Tensor, stream: Stream) -> None:
         tensor.record_stream(stream)
 
 
-class using:  # noqa: N801 - reads as a function, like torch.no_grad
+class using:
     """Make each stream current on its device. The current device stays as it is."""
 
     __slots__ = ("_previous", "_streams")

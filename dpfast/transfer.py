@@ -103,7 +103,9 @@ def gather_many(
 ) -> list[Tensor]:
     """For each group, its concatenation on `device`."""
     groups = [_promoted(group) for group in groups]
-    results, sources, targets = [], [], []
+    results: list[Tensor] = []
+    sources: list[Tensor] = []
+    targets: list[Tensor] = []
     for group, dim in zip(groups, dims, strict=True):
         sizes = [piece.shape[dim] for piece in group]
         shape = list(group[0].shape)

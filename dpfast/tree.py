@@ -164,7 +164,7 @@ def _node(value: Any) -> Node | None:
         return Node(value, Kind.RECORD, value._fields, list(value), cls._make)
     if isinstance(value, Distribution):
         return _keyed(value, Kind.DISTRIBUTION, _torch.distribution_fields(value), _object_like)
-    if _is_cache(cls):
+    if any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__):
         return _keyed(value, Kind.CACHE, vars(value), _object_like)
     if dataclasses.is_dataclass(value):
         fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
@@ -209,8 +209,3 @@ def _object_like(template: Any, names: list[str], values: list[Any]) -> Any:
     for name, value in zip(names, values, strict=True):
         object.__setattr__(instance, name, value)  # it may be frozen
     return instance
-
-
-@functools.lru_cache(maxsize=256)
-def _is_cache(cls: type) -> bool:
-    return any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -24,6 +25,7 @@ T = TypeVar("T", bound=nn.Module)
 _STEPS = {name: getattr(nn.DataParallel, name) for name in ("scatter", "replicate", "parallel_apply", "gather")}
 _METHOD_OPTIONS = ("dim", "in_dims", "out_dims", "pad_value", "outputs", "scalars", "cost")
 _PREFIX = "module."
+_starting = threading.RLock()  # two threads may make the first call at once
 
 
 class FastDataParallel(nn.DataParallel[T]):
@@ -45,6 +47,11 @@ class FastDataParallel(nn.DataParallel[T]):
         graphs: Replay CUDA graphs (experimental).
         peer_access: False sends everything through host memory.
     """
+
+    _pipeline: Pipeline | None
+    _findings: Findings
+    _attributes: Any  # `device_ids`, `output_device` and `dim`, as `_options` has them
+    _nested: bool
 
     def __init__(
         self,
@@ -76,7 +83,7 @@ class FastDataParallel(nn.DataParallel[T]):
         signature_of(module, "forward").check(in_dims, "forward")
         self.module = module
         self.dim = dim
-        self.device_ids = [device if device == CPU else device.index for device in lanes]
+        self.device_ids = [device if device == CPU else device.index for device in lanes]  # type: ignore[misc]
         self.output_device = -1 if output == CPU else output.index
         self.src_device_obj = lanes[0] if lanes else CPU
         self._start_afresh()
@@ -106,8 +113,8 @@ class FastDataParallel(nn.DataParallel[T]):
 
     def report(self) -> Report:
         """What the last call did on each lane, and what could be better. It waits for the devices."""
-        pipeline = self._pipeline
-        return make_report(self.module, self._current_options(), pipeline and pipeline.last, self._findings)
+        last = self._pipeline.last if self._pipeline else None
+        return make_report(self.module, self._current_options(), last, self._findings)
 
     def _call(self, method: str, changes: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         own = self._current_options()
@@ -121,9 +128,10 @@ class FastDataParallel(nn.DataParallel[T]):
                 args, kwargs = to_device(arguments, own.home, Route(own.peer_access))  # type: ignore[assignment]
             function = self.module if method == "forward" else getattr(self.module, method)
             return _torch.call_as_caller_would(function, args, kwargs)
-        pipeline = self._pipeline
-        if pipeline is None or pipeline.options != own:
-            pipeline = self._pipeline = Pipeline(own, self._findings)
+        with _starting:
+            pipeline = self._pipeline
+            if pipeline is None or pipeline.options != own:
+                pipeline = self._pipeline = Pipeline(own, self._findings)
         return pipeline.run(self.module, method, options, args, kwargs)
 
     def _current_options(self) -> Options:
@@ -152,9 +160,9 @@ class FastDataParallel(nn.DataParallel[T]):
         return True
 
     def _start_afresh(self) -> None:
-        self._pipeline: Pipeline | None = None
+        self._pipeline = None
         self._findings = Findings()
-        self._attributes: Any = None
+        self._attributes = None
         self._nested = False
 
     def _replicate_for_data_parallel(self) -> FastDataParallel[T]:
@@ -222,7 +230,7 @@ def data_parallel(
 
 
 def _placement(device_ids: Any, output_device: Any) -> tuple[tuple[torch.device, ...], torch.device]:
-    """The lanes and the output device. On a machine with no GPU, `nn.DataParallel` ignores the GPUs that it is given."""
+    """The lanes and the output device. With no GPU present, `nn.DataParallel` ignores those that it is given."""
     if device_ids is None:
         lanes = devices.visible()
     else:

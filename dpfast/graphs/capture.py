@@ -203,7 +203,8 @@ class _Replay(torch.autograd.Function):
         if torch.is_grad_enabled():
             ctx.on_refusal()
             raise RuntimeError(
-                "create_graph=True cannot go through a replayed CUDA graph. Later calls run eagerly; to avoid this error, pass graphs=False."
+                "create_graph=True cannot go through a replayed CUDA graph. Later calls run eagerly; "
+                "to avoid this error, pass graphs=False."
             )
         _ = ctx.saved_tensors
         inputs, weights = ctx.capture.backward(grads)

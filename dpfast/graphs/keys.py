@@ -23,7 +23,7 @@ class UncapturableError(Exception):
     """Its text ends the sentence "... because"."""
 
 
-def module_key(layout: Layout) -> Hashable:
+def module_key(layout: Layout) -> Any:
     """The classes, the structure and every attribute, down through configuration objects."""
     places: dict[int, Hashable] = {id(member): i for i, member in enumerate((*layout.modules, *layout.tensors))}
     ignored = (_torch.MODULE_FIELDS | _torch.RNN_CACHES).difference(_STRUCTURE)
@@ -37,7 +37,7 @@ def module_key(layout: Layout) -> Hashable:
     return tuple((type(module), type(module).forward) for module in layout.modules), tuple(states), tuple(forms)
 
 
-def settings_key() -> Hashable:
+def settings_key() -> Any:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     return (
         torch.are_deterministic_algorithms_enabled(),
@@ -47,7 +47,7 @@ def settings_key() -> Hashable:
     )
 
 
-def arguments_key(value: Any, tensors: list[Tensor], device: torch.device) -> Hashable:
+def arguments_key(value: Any, tensors: list[Tensor], device: torch.device) -> Any:
     """The form of an opened tree. Its tensors are added to `tensors`, each once."""
     if type(value) is tree.Node:
         return type(value.source), tuple(value.keys), tuple(arguments_key(c, tensors, device) for c in value.children)
@@ -60,10 +60,10 @@ def arguments_key(value: Any, tensors: list[Tensor], device: torch.device) -> Ha
     raise UncapturableError(f"an argument is a {type(value).__name__} that is neither a constant nor dense on the GPU")
 
 
-def _frozen(value: Any, places: dict[int, Hashable], depth: int) -> Hashable:
+def _frozen(value: Any, places: dict[int, Hashable], depth: int) -> Any:
     cls = type(value)
     if cls in tree.ATOMS:
-        return cls, value if value == value else "nan"  # noqa: PLR0124
+        return cls, value if value == value else "nan"
     if id(value) in places:
         return places[id(value)]
     if depth > _MAX_DEPTH:

@@ -75,7 +75,7 @@ def _cut_apart(leaf: Leaf, batch: Leaf, arguments: Arguments, options: Options, 
 
 def _warn_of_uncut_rows(arguments: Arguments, rows: int, findings: Findings) -> None:
     for path, value in arguments.passed:
-        listed = isinstance(value, (list, tuple)) or (hasattr(value, "__array__") and getattr(value, "ndim", 0))
+        listed = isinstance(value, (list, tuple)) or (hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0)
         if listed and len(value) == rows:
             seen = f"{path} has {rows} entries, as many as the batch has rows, but each lane gets all of them."
             findings.warn(f"list {path}", seen, f"To cut it, pass {path.entry('items')}; else {path.entry(None)}.")

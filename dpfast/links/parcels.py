@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
+import itertools
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ from .route import Route, download
 
 SMALL = 256 << 10  # below this size, starting a copy costs about as much as its bytes do
 ALIGNMENT = 16
+_dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
 def move(sources: Sequence[Tensor], targets: Sequence[Tensor | torch.device], route: Route) -> list[Tensor]:
@@ -83,17 +87,23 @@ class _Parcel:
         packing: _Copies,
     ) -> None:
         self.targets, self.origin, self.destination = targets, origin, destination
-        self._slots: list[tuple[torch.dtype, torch.Size, tuple[int, ...], int]] = []
+        self._forms: list[tuple[torch.dtype, torch.Size, tuple[int, ...]]] = []
+        self._offsets: list[int] = []
         # CPU tensors are staged even if they are pinned: their owner may refill them before the copy has run.
         pinned = origin == CPU
         if len(sources) > 1:
-            size = 0
-            for source in sources:
-                self._slots.append((source.dtype, source.shape, _strides(source), size // source.itemsize))
-                size += -(-source.nbytes // ALIGNMENT) * ALIGNMENT
+            plain = all(map(_is_plain, sources))
+            strides = map(Tensor.stride if plain else _strides, sources)
+            self._forms = list(zip(map(_dtype, sources), map(_shape, sources), strides, strict=True))
+            *self._offsets, size = itertools.accumulate(
+                (-(-s.nbytes // ALIGNMENT) * ALIGNMENT for s in sources), initial=0
+            )
             self.outgoing = torch.empty(size, dtype=torch.uint8, device=origin, pin_memory=pinned)
-            for view, source in zip(self._views(self.outgoing), sources, strict=True):
-                packing.add(view, source)
+            if plain and not pinned:  # raw bytes need no view of each slot
+                kernels.pack(self.outgoing, sources, self._offsets)
+            else:
+                for view, source in zip(self._views(self.outgoing), sources, strict=True):
+                    packing.add(view, source)
         elif pinned or not _is_plain(sources[0]):
             self.outgoing = torch.empty_like(sources[0], pin_memory=pinned)
             packing.add(self.outgoing, sources[0])
@@ -102,14 +112,21 @@ class _Parcel:
         self.incoming = self.outgoing
         if CPU not in (origin, destination):
             target = targets[0]
-            fits = not self._slots and isinstance(target, Tensor) and _same_layout(target, self.outgoing)
+            fits = not self._forms and isinstance(target, Tensor) and _same_layout(target, self.outgoing)
             self.incoming = target if fits else torch.empty_like(self.outgoing, device=destination)  # type: ignore[assignment]
 
     def _views(self, flat: Tensor) -> list[Tensor]:
-        typed = {dtype: flat.view(dtype) for dtype in {slot[0] for slot in self._slots}}
-        return [typed[dtype].as_strided(shape, strides, offset) for dtype, shape, strides, offset in self._slots]
+        typed = {dtype: flat.view(dtype) for dtype in {form[0] for form in self._forms}}
+        slots = zip(self._forms, self._offsets, strict=True)
+        return [typed[dtype].as_strided(shape, strides, at // dtype.itemsize) for (dtype, shape, strides), at in slots]
 
     def unwrap(self, unpacking: _Copies) -> list[Tensor]:
+        targets: list[Any] = self.targets
+        if self._forms and self.destination != CPU:
+            pairs = zip(targets, self._forms, strict=True)
+            if all(isinstance(t, Tensor) and t.stride() == form[2] and _is_plain(t) for t, form in pairs):
+                kernels.unpack(self.incoming, targets, self._offsets)
+                return targets
         results = []
         for arrived, target in zip(self._views(self.incoming) or [self.incoming], self.targets, strict=True):
             if not isinstance(target, Tensor):
@@ -167,7 +184,7 @@ def _upload(parcel: _Parcel, route: Route) -> streams.Event:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return _torch.is_dense(tensor) and not tensor.is_conj() and not tensor.is_neg()
+    return _torch.is_dense(tensor) and not _torch.is_lazy_value(tensor)
 
 
 def _same_layout(target: Tensor, source: Tensor) -> bool:

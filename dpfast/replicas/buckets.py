@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import _torch, streams
 from ..plan import Lane
 
 BUCKET_BYTES = 8 << 20  # large enough to fill a link, small enough that most of a model is sent during backward
+_data = operator.attrgetter("data")
 
 
 class Spec(NamedTuple):
@@ -46,6 +49,15 @@ def runs(indices: Sequence[int], specs: Sequence[Spec]) -> Iterator[list[int]]:
         size += specs[index].nbytes
     if run:
         yield run
+
+
+def aliases(weights: Iterable[Tensor], lane: Lane) -> tuple[Tensor, ...]:
+    """New tensors over the same memory.
+
+    The first lane's share the user's version counters, so that autograd notices a step that comes too early. The
+    others use `.data`, which keeps the GIL: handing it to another lane for every weight costs more than the work.
+    """
+    return tuple(map(_data if lane.index else Tensor.detach, weights))
 
 
 class Copy:

@@ -1,16 +1,17 @@
 """Gradients on their way from the lanes to the user's weights, bucket by bucket, while backward is still running.
 
-    weights -> Finish -> Reduce -> one Pack for each lane -> that lane's weights
+    weights -> Finish -> one Pack for each lane -> that lane's weights
 
-In backward, a Pack runs on its lane's thread as soon as its gradients exist, and puts them in one flat tensor. Reduce
-runs on the caller's thread, which is otherwise idle, and starts the sum on side streams. Finish runs last of all, so
-that the first device waits for the sum only when it has nothing else to do. The edges between the three only order
-them: the data goes through the Reduction, or autograd would make every stream wait for every gradient.
+In backward, a Pack runs on its lane's thread as soon as its gradients exist, and puts them in one flat tensor. The last
+one starts the sum on side streams. Finish runs last of all, so that the first device waits for the sum only when it
+has nothing else to do. The edges only order the nodes: the data goes through the Reduction, or autograd would make one
+stream wait for every gradient of every lane.
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,11 +20,10 @@ import torch
 from torch import Tensor
 
 from .. import _torch, kernels, streams
-from ..devices import CPU
 from ..links import Route, place
 from ..plan import Lane
 from ..transfer import Cut, scatter_many
-from .buckets import Spec, offsets_of
+from .buckets import Spec, aliases, offsets_of
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -34,8 +34,15 @@ class Group:
     def __init__(self, indices: list[int], specs: Sequence[Spec]) -> None:
         self.indices, self.specs = indices, [specs[index] for index in indices]
         self.dtype = self.specs[0].dtype
-        self.everything = tuple(range(len(indices)))
         self._offsets = offsets_of([spec.nbytes for spec in self.specs])
+        self._templates = _templates(self.specs, self._offsets[0])
+
+    def views(self, flat: Tensor, members: tuple[int, ...]) -> Sequence[Tensor]:
+        if self._templates is not None and len(members) == len(self.specs):
+            templates, places = self._templates
+            return list(map(_torch.unflatten(flat, templates).__getitem__, places))  # one call, not one a weight
+        pairs = zip(map(self.specs.__getitem__, members), self.offsets(members)[0], strict=True)
+        return [flat.as_strided(spec.shape, spec.strides, offset // self.dtype.itemsize) for spec, offset in pairs]
 
     def offsets(self, members: tuple[int, ...]) -> tuple[list[int], int]:
         if len(members) == len(self.specs):
@@ -43,8 +50,23 @@ class Group:
         return offsets_of([self.specs[member].nbytes for member in members])
 
 
+def _templates(specs: Sequence[Spec], offsets: Sequence[int]) -> tuple[list[Tensor], list[int]] | None:
+    """Shapes that tile the flat tensor, gaps included, and each weight's place among them. None if any is permuted."""
+    templates, places, end = [], [], 0
+    for spec, offset in zip(specs, offsets, strict=True):
+        if offset > end:
+            templates.append(torch.empty((offset - end) // spec.dtype.itemsize, device="meta"))
+        places.append(len(templates))
+        templates.append(torch.empty(spec.shape, device="meta"))
+        end = offset + spec.nbytes
+        if not spec.nbytes or templates[-1].stride() != spec.strides:
+            return None
+    return templates, places
+
+
 class _Deposit(NamedTuple):
     lane: int
+    members: tuple[int, ...]
     flat: Tensor
     ready: streams.Event
 
@@ -53,7 +75,8 @@ class _Pass:
     """What one backward pass has brought so far. Reentrant checkpoints make many, each with a few gradients."""
 
     def __init__(self) -> None:
-        self.deposits: dict[tuple[int, ...], list[_Deposit]] = collections.defaultdict(list)
+        self.arrivals = itertools.count(1)
+        self.deposits: list[_Deposit] = []
         self.loose: list[tuple[int, int, Tensor, streams.Stream]] = []  # sparse, or to be differentiated again
         self.sums: list[tuple[tuple[int, ...], Tensor, streams.Event]] = []
 
@@ -61,9 +84,11 @@ class _Pass:
 class Reduction:
     """One group's gradients in one call."""
 
-    def __init__(self, group: Group, home: torch.device, route: Route, on_finish: Callable[[float], None]) -> None:
+    def __init__(
+        self, group: Group, lanes: int, home: torch.device, route: Route, on_finish: Callable[[float], None]
+    ) -> None:
         self.group, self._home, self._route, self._on_finish = group, home, route, on_finish
-        self._stream = streams.of(home)
+        self._lanes, self._stream = lanes, streams.of(home)
         self._in_ddp = _torch.in_ddp()
         self._passes: dict[int, _Pass] = {}
 
@@ -71,8 +96,6 @@ class Reduction:
         """The token that each lane's Pack hangs on."""
         token = _Finish.apply(self, *weights)
         _torch.set_priority(token.grad_fn, _torch.LAST)
-        token = _Reduce.apply(self, token)
-        _torch.set_priority(token.grad_fn, _torch.FIRST)
         return token
 
     def attach(self, token: Tensor, lane: Lane, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -104,22 +127,19 @@ class Reduction:
             offsets, nbytes = group.offsets(tuple(members))
             flat = torch.empty(nbytes // group.dtype.itemsize, dtype=group.dtype, device=lane.device)
             kernels.pack(flat, dense, offsets)
-            this.deposits[tuple(members)].append(_Deposit(lane.index, flat, streams.mark(stream)))
+            this.deposits.append(_Deposit(lane.index, tuple(members), flat, streams.mark(stream)))
+        if next(this.arrivals) == self._lanes:
+            self._reduce(this)
 
-    def reduce(self) -> None:
-        this = self._passes.get(_torch.backward_id())
-        if this is None:
-            return
+    def _reduce(self, this: _Pass) -> None:
+        deposits: dict[tuple[int, ...], list[_Deposit]] = collections.defaultdict(list)
+        while this.deposits:
+            deposits[this.deposits[-1].members].append(this.deposits.pop())
         # Lanes that used different weights are summed apart, and meet on the first device.
-        stay_wide = len(this.deposits) > 1
-        try:
-            for members in sorted(this.deposits):
-                total = self._pass_along(sorted(this.deposits.pop(members), key=lambda d: -d.lane), stay_wide)
-                streams.lend(total, self._stream)
-                this.sums.append((members, total, streams.mark(streams.side(self._home, "in"))))
-        except BaseException:
-            del self._passes[_torch.backward_id()]
-            raise
+        for members in sorted(deposits):
+            total = self._pass_along(sorted(deposits[members], key=lambda deposit: -deposit.lane), len(deposits) > 1)
+            streams.lend(total, self._stream)
+            this.sums.append((members, total, streams.mark(streams.side(self._home, "in"))))
 
     def _pass_along(self, deposits: list[_Deposit], stay_wide: bool) -> Tensor:
         """Each lane adds its own and hands the sum on, so the first device's link carries it once."""
@@ -156,12 +176,11 @@ class Reduction:
         this = self._passes.pop(_torch.backward_id(), None)
         if this is None:
             return grads
+        self._reduce(this)  # if some lane had no gradients in this pass
         terms: list[tuple[int, Tensor]] = []
         for members, total, ready in this.sums:
             streams.wait(streams.of(self._home), ready)
-            for member, offset in zip(members, group.offsets(members)[0], strict=True):
-                dtype, shape, strides = group.specs[member]
-                terms.append((member, total.as_strided(shape, strides, offset // dtype.itemsize)))
+            terms += zip(members, group.views(total, members), strict=True)
         terms += self._fetch(sorted(this.loose, key=lambda entry: entry[:2]))
         wide = torch.promote_types(group.dtype, torch.float32)
         for member, term in terms:  # dense terms come first: torch adds sparse to dense, not dense to sparse
@@ -205,25 +224,12 @@ class _Finish(torch.autograd.Function):
         return None, *ctx.reduction.finish()
 
 
-class _Reduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, reduction: Reduction, _: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.reduction = reduction
-        return torch.empty(0, device=CPU)
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> Any:
-        ctx.reduction.reduce()
-        return None, None
-
-
 class _Pack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, reduction: Reduction, lane: Lane, weights: Sequence[Tensor], _: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.reduction, ctx.lane = reduction, lane
-        return tuple(map(Tensor.detach, weights))
+        return aliases(weights, lane)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:

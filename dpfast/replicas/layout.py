@@ -70,7 +70,7 @@ class Layout:
             index = len(self.modules)
             self.modules.append(module)
             state = module.__dict__.copy()
-            kind = traits(type(module))
+            kind = traits(module.__class__)
             if any(kind):
                 self.compiled |= kind.compiled
                 if kind.replicates_itself:
@@ -91,12 +91,18 @@ class Layout:
         return by_id, {id(tensor): tensor for tensor in buffers if tensor is not None and id(tensor) not in by_id}
 
     def _bind_attributes(self) -> Iterator[tuple[int, str, Binding]]:
-        atoms, fields, bind = tree.ATOMS, _torch.MODULE_FIELDS, self.binder.bind
+        atoms, fields, order, bind = tree.ATOMS, _torch.MODULE_FIELDS, _torch.MODULE_FIELD_ORDER, self.binder.bind
         scripted = {index for index in self.special if traits(type(self.modules[index])).scripted}  # type: ignore[arg-type]
         for index, state in enumerate(self.states):
             if len(state) > len(fields) and index not in scripted:
-                for name, value in state.items():
-                    if type(value) not in atoms and name not in fields and (binding := bind(value)):
+                names = tuple(state)
+                for name in (
+                    names[len(order) :] if names[: len(order)] == order else (n for n in names if n not in fields)
+                ):
+                    value = state[name]
+                    if type(value) in atoms or (type(value) is tuple and atoms.issuperset(map(type, value))):
+                        continue
+                    if binding := bind(value):
                         yield index, name, binding
         for index in self.hooked:
             for name in (FORWARD_PRE_HOOKS, FORWARD_HOOKS):

@@ -54,7 +54,8 @@ class Mirror:
         self.specs: list[Spec] = []
         self.ids: list[int] = []
         self.stepped: set[int] = set()
-        self._bounds: Sequence[int] = ()
+        self._parameters: set[int] = set()
+        self._rest_is_cheap = False  # whether to send the buffers too when every parameter has changed
         self._buckets: dict[tuple[Any, ...], tuple[Bucket, list[int]]] = {}
         self._stamps: list[tuple[int, int]] = []
         _watch_optimizers()
@@ -63,7 +64,10 @@ class Mirror:
     def arrange(self, specs: list[Spec], bounds: Sequence[int]) -> None:
         """Lay out the buckets. Those that keep their form keep their contents."""
         old, self._buckets = self._buckets, {}
-        self.specs, self._bounds, self._stamps = specs, bounds, []
+        self.specs, self._stamps = specs, []
+        sizes = [spec.nbytes for spec in specs]
+        self._parameters = {index for index in range(bounds[0]) if sizes[index]}
+        self._rest_is_cheap = sum(sizes[bounds[0] :]) <= max(_CHEAP_BYTES, sum(sizes[: bounds[0]]) / 2)
         for kind, (start, stop) in enumerate(zip((0, *bounds), bounds, strict=False)):
             for position, indices in enumerate(runs(range(start, stop), specs)):
                 members = tuple(specs[index] for index in indices)
@@ -111,33 +115,29 @@ class Mirror:
             return set()
         stamps = zip(old, self._stamps, self.ids, strict=True)
         changed = {i for i, (before, now, key) in enumerate(stamps) if before != now or key in stepped}
-        parameters = self._bounds[0]
-        if changed and all(i in changed or not self.specs[i].nbytes for i in range(parameters)):
-            others = sum(spec.nbytes for spec in self.specs[parameters:])
-            if others <= _CHEAP_BYTES or 2 * others <= sum(spec.nbytes for spec in self.specs[:parameters]):
-                return set(range(len(tensors)))
+        if changed and self._rest_is_cheap and changed >= self._parameters:
+            return set(range(len(tensors)))
         return changed
 
     def _compare(self, tensors: list[Tensor], lanes: Sequence[Lane], stale: list[set[int]]) -> list[set[int]]:
         """Add to each lane's `stale` set the weights whose fingerprints differ from the user's."""
-        unsure = {i: lane for i, lane in enumerate(lanes) if len(stale[i]) < len(tensors)}
-        if not unsure:
+        everything = frozenset(range(len(tensors)))
+        doubts = [everything - known for known in stale]
+        asked = sorted(frozenset().union(*doubts))
+        if not asked:
             return stale
-        questions = {i: [index for index in range(len(tensors)) if index not in stale[i]] for i in unsure}
-        asked = sorted(set().union(*questions.values()))
-        prints = [kernels.fingerprint([tensors[index] for index in asked])]
-        for i, lane in unsure.items():
+        prints = [kernels.fingerprint(list(map(tensors.__getitem__, asked)))]
+        questions = [asked if len(doubt) == len(asked) else sorted(doubt) for doubt in doubts]
+        for lane, question in zip(lanes, questions, strict=True):
             views: list[Any] = []
             for bucket, indices in self._buckets.values():
                 views += bucket.copies[lane.index].views if lane.index in bucket.copies else [None] * len(indices)
-            prints.append(kernels.fingerprint([views[index] for index in questions[i]]))
+            prints.append(kernels.fingerprint(list(map(views.__getitem__, question))) if question else prints[0][:0])
         own, *others = (values.tolist() for values in move(prints, [CPU] * len(prints), Route()))
-        expected = dict(zip(asked, own, strict=True))
-        for i, values in zip(unsure, others, strict=True):
-            if values != own or questions[i] != asked:
-                stale[i].update(
-                    index for index, value in zip(questions[i], values, strict=True) if value != expected[index]
-                )
+        for known, question, values in zip(stale, questions, others, strict=True):
+            if values != own:
+                expected = dict(zip(asked, own, strict=True))
+                known.update(index for index, value in zip(question, values, strict=True) if value != expected[index])
         return stale
 
     def _prepare(self, stale: frozenset[int], lanes: list[Lane]) -> list[_Shipment]:

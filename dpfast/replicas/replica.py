@@ -136,8 +136,9 @@ class Lease:
 
     def attach(self, outputs: Sequence[Tensor]) -> None:
         for output in outputs:
-            if output.grad_fn is not None:
-                output.grad_fn.metadata["dpfast lease"] = self
+            node: Any = output.grad_fn
+            if node is not None:
+                node.metadata["dpfast lease"] = self
 
     def __del__(self) -> None:
         for replicas in self._replicas.values():

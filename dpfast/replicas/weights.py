@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import _torch
 from ..links import Route, move, place
 from ..plan import Lane
-from .buckets import Copy, Spec, runs
+from .buckets import Copy, Spec, aliases, runs
 from .gradients import Group, Reduction
 from .layout import Layout
 from .mirror import Mirror
@@ -40,8 +40,9 @@ class LaneWeights:
         values = self.values
         tensors = list(values)
         if self.copies:
-            for index in self.untracked:
-                tensors[index] = values[index].detach()
+            untracked = aliases(map(values.__getitem__, self.untracked), self.lane)
+            for index, tensor in zip(self.untracked, untracked, strict=True):
+                tensors[index] = tensor
         for reduction, token in self.reductions:
             indices = reduction.group.indices
             attached = reduction.attach(token, self.lane, [values[index] for index in indices])
@@ -88,7 +89,7 @@ class Weights:
             self._regroup(layout, exotic)
             untracked = self._untracked
             for group in self._groups:
-                reduction = Reduction(group, layout.home, route, on_finish)
+                reduction = Reduction(group, len(lanes), layout.home, route, on_finish)
                 reductions.append((reduction, reduction.start([tensors[index] for index in group.indices])))
         prepared = []
         for lane in lanes:

@@ -57,7 +57,7 @@ def test_large_means_and_autocast():
 
 def test_one_value_a_channel_blames_the_split():
     module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(3)).to(HOME, torch.float64)
-    with pytest.raises(ValueError, match="(?s)more than 1 value.*The split is the cause.*sync_batchnorm=True"):
+    with pytest.raises(ValueError, match=r"(?s)more than 1 value.*The split is the cause.*sync_batchnorm=True"):
         wrap(module, 2)(randn(2, 3, 4, 4))
     assert_same_step(*pair(module, 2, sync_batchnorm=True), randn(2, 3, 4, 4))
 

@@ -190,5 +190,5 @@ def test_functional_call_reaches_the_lanes():
         torch.func.functional_call(outer, fast, (x,)).square().sum().backward()
         results.append(grads(net))
     assert_close(*results, **EXACT)
-    with pytest.raises(RuntimeError, match="torch.func transforms"):
+    with pytest.raises(RuntimeError, match=r"torch.func transforms"):
         torch.func.grad(lambda x: model(x).sum())(x)

@@ -136,8 +136,8 @@ def test_what_cannot_be_captured_runs_eagerly_with_one_warning(body, reason):
         module.net.register_forward_hook(lambda _, __, y: y * 2)
     model, twin = pair(module, 2, graphs=True)
     eager = wrap(twin, 2)
-    with pytest.warns(DpfastWarning, match=reason) as caught:
-        for _ in range(4):  # noqa: PT031
+    with pytest.warns(DpfastWarning, match=reason) as caught:  # noqa: PT031
+        for _ in range(4):
             assert_same_step(model, eager, randn(6, 4))
     assert len([warning for warning in caught if warning.category is DpfastWarning]) == 1
     assert_close(model.state_dict(), eager.state_dict(), **EXACT)

@@ -67,6 +67,12 @@ def test_unequal_sizes_with_equal_parts_are_cut_as_before_with_one_warning():
         wrap(module, balance="even")(images, table)
 
 
+def test_a_table_as_long_as_the_batch_is_reported():
+    model = wrap(Function(lambda _, images, table: images @ table.T))
+    model(randn(8, 3), randn(8, 3))
+    assert any("in_dims={1: None}" in finding for finding in model.report().findings)
+
+
 def test_the_trainers_column_gives_each_lane_one_row():
     model = wrap(Function(lambda _, x, num_items_in_batch: x / num_items_in_batch), balance="even")
     column = torch.arange(1.0, 5.0)[:, None]

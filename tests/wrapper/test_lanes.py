@@ -127,7 +127,7 @@ def test_out_of_memory_names_the_options_and_the_next_call_works():
     model, bare = pair(Function(lambda self, x: self.net(x).repeat(1, 100_000).tanh().mean(1), net=linear()))
     torch.cuda.empty_cache()
     vgpu.set_memory([1 << 30, 1 << 30, torch.cuda.memory_reserved(2) + (32 << 20), *[1 << 30] * 5])
-    with pytest.raises(torch.OutOfMemoryError, match='(?s)lane 2 on cuda:2.*balance="memory".*micro_batch'):
+    with pytest.raises(torch.OutOfMemoryError, match=r'(?s)lane 2 on cuda:2.*balance="memory".*micro_batch'):
         model(randn(32, 4))
     assert_same_step(model, bare, randn(4, 4))
 
@@ -261,11 +261,13 @@ def test_two_thousand_steps_stay_flat(no_collector):
             output.square().mean().backward()
             optimizer.step()
         pinned = vgpu.pinned_bytes() if machine.KIND == "virtual" else 0
-        return allocated(), threading.active_count(), pinned, sys.getallocatedblocks(), len(gc.get_objects())
+        held = allocated(), threading.active_count(), pinned
+        garbage = gc.collect()  # also empties Python's free lists, which would count as blocks
+        return *held, sys.getallocatedblocks(), garbage
 
     early, late = run(300), run(1700)
     assert late[1] == early[1]
     assert all(now <= then + 4096 for now, then in zip(late[0], early[0], strict=True))
     assert late[2] <= early[2] + (64 << 10)
     assert late[3] - early[3] < 1000  # less than one object a step
-    assert late[4] - early[4] < 500
+    assert late[4] == 0

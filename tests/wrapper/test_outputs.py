@@ -40,7 +40,7 @@ def test_other_objects_are_served_by_pytree_registration():
             self.value = value
 
     model, x = wrap(Function(lambda _, x: Box(x * 2))), randn(8)
-    with pytest.raises(TypeError, match="Box that holds tensors.*register_pytree_node"):
+    with pytest.raises(TypeError, match=r"Box that holds tensors.*register_pytree_node"):
         model(x)
     torch.utils._pytree.register_pytree_node(Box, lambda box: ([box.value], None), lambda values, _: Box(*values))
     assert_close(model(x).value, x * 2)

@@ -181,7 +181,7 @@ def test_an_activation_stored_by_a_hook_reaches_its_own_lane(how):
 def test_what_no_binding_reaches_is_named(hidden):
     module = Function(lambda self, x: self.helper.net(x), net=linear())
     module.helper = hidden(module.net)
-    with pytest.raises(RuntimeError, match="(?s)same device.*lane 1.*such as helper"):
+    with pytest.raises(RuntimeError, match=r"(?s)same device.*lane 1.*such as helper"):
         wrap(module)(randn(8, 4))
 
 

@@ -1,4 +1,4 @@
-"""`dpfast.check`: the wrapper against the bare model on one input, and the option that would close a gap."""
+"""The bare module and the wrapper, run on copies of the weights and the input."""
 
 from __future__ import annotations
 
@@ -12,67 +12,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _torch, sharded, tree
-from .findings import Finding, Findings
-from .inputs import Arguments, Way, signature_of, to_device
-from .links import Route, place
-from .options import Options
-from .pipeline import Pipeline
-from .plan import Lane
-from .replicas import Layout, Replica
-from .tree import DEFAULT, Path
-from .wrapper import FastDataParallel
+from .. import _torch, sharded, tree
+from ..findings import Finding, Findings
+from ..inputs import Arguments, signature_of, to_device
+from ..links import Route, place
+from ..options import Options
+from ..pipeline import Pipeline
+from ..plan import Lane
+from ..replicas import Layout, Replica
+from ..tree import Path
 
 # Of the largest value. Another cut changes the order of sums and the choice of kernels; a wrong row changes far more.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _TF32_TOLERANCE = 1e-2
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Check:
-    ok: bool
-    difference: float  # the largest, over outputs and gradients, as a share of that tensor's largest value
-    findings: list[Finding]
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
-        verdict = "equal" if self.ok else "differ from"
-        lines = [f"Outputs and gradients {verdict} one device's (largest relative difference {self.difference:.2g})."]
-        return "\n".join([*lines, *(f"- {finding}" for finding in self.findings)])
-
-
-@_torch.never_compiled
-def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
-    """Run the bare module and the wrapper on these arguments, and compare their outputs and gradients.
-
-    Both run on copies, so weights, buffers, gradients, inputs and random state stay as they were.
-    """
-    if not isinstance(model, FastDataParallel):
-        raise TypeError(f"model must be a FastDataParallel, not a {type(model).__name__}. Wrap it first.")
-    options = model._current_options()
-    if len(options.devices) < 2:
-        return Check(True, 0.0, model.report().findings)
-    if options.balance in ("memory", "speed"):
-        options = dataclasses.replace(options, balance=tuple(model.report().weights) or "even")
-    trial = _Trial(model.module, dataclasses.replace(options, graphs=False), args, kwargs)
-    notes = list(trial.calm())
-    difference, seen = trial.compare()
-    if seen is None:
-        return Check(True, difference, notes)
-    for changes, cause, fix in _remedies(trial):
-        if trial.compare(**changes)[1] is None and trial.was_split:
-            return Check(False, difference, [Finding(f"{seen} {cause}", fix), *notes])
-    fix = "The module mixes rows, as attention or a mean over the batch does. Move that step out of the wrapper."
-    if trial.is_random:
-        fix = "It draws random numbers even in eval mode, and those differ between lanes. Check it without them."
-    elif trial.has_batchnorm and not options.sync_batchnorm:
-        fix = f"BatchNorm is one cause: pass sync_batchnorm=True and check again. Else: {fix}"
-    return Check(False, difference, [Finding(seen, fix), *notes])
-
-
-class _Trial:
+class Trial:
     def __init__(self, module: nn.Module, options: Options, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.options, self._call = options, (args, kwargs)
         self._layout = Layout(module, options.home)
@@ -200,55 +155,6 @@ class _Trial:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
             random.setstate(python_state)
-
-
-def _remedies(trial: _Trial) -> Iterator[tuple[dict[str, Any], str, str]]:
-    """Other options to try, each with the cause that it would prove and the words for it."""
-    options = trial.options
-    singles = list(_single_remedies(trial))
-    if trial.has_batchnorm and not options.sync_batchnorm:
-        synced = {"sync_batchnorm": True, "micro_batch": None}
-        cause = "BatchNorm takes its statistics from each shard alone, as in nn.DataParallel."
-        yield synced, cause, "Pass sync_batchnorm=True to use the whole batch."
-        singles += [(c | synced, f"{why} {cause}", f"{fix[:-1]}, and sync_batchnorm=True.") for c, why, fix in singles]
-    yield from singles
-
-
-def _single_remedies(trial: _Trial) -> Iterator[tuple[dict[str, Any], str, str]]:
-    options, arguments = trial.options, trial.arguments
-    if options.scalars == "stack":
-        yield (
-            {"scalars": "row_mean"},
-            "The lanes have unequal rows, so a mean of their means is biased.",
-            'Pass scalars="row_mean".',
-        )
-    else:
-        other = "sum" if options.scalars == "row_mean" else "row_mean"
-        yield {"scalars": other}, "The lanes' numbers are combined in the wrong way.", f'Pass scalars="{other}".'
-    tensors = [leaf for leaf in arguments.of(Way.WHOLE) if leaf.rule is DEFAULT and getattr(leaf.value, "ndim", 0)]
-    axes = range(min(3, max((leaf.value.ndim for leaf in tensors), default=0)))
-    for dim in sorted(axes, key=lambda axis: axis != options.dim):
-        if dim != options.dim:
-            yield {"dim": dim, "out_dims": None}, f"The batch is on axis {dim}.", f"Pass dim={dim}."
-        for out in (axis for axis in range(3) if axis != dim or options.out_dims is not None):
-            cause = f"The batch is on axis {dim} of the input and axis {out} of the output."
-            yield {"dim": dim, "out_dims": out}, cause, f"Pass dim={dim}, out_dims={out}."
-    given = {
-        path.keys[0]: trial.signature.rule(options.in_dims, path.text, i)
-        for i, (path, _) in enumerate(arguments.opened)
-    }
-    given = {key: rule for key, rule in given.items() if rule is not DEFAULT}
-    if lists := {
-        path.keys[0]: "items" for path, value in arguments.opened if isinstance(getattr(value, "source", 0), list)
-    }:
-        yield {"in_dims": given | lists}, "A list has one entry a sample.", f"Pass {Path('').entry(given | lists)}."
-    for leaf in tensors[:16]:
-        for rule in (None, *(axis for axis in range(min(leaf.value.ndim, 3)) if axis != options.dim)):
-            cause = "is no batch, but it is cut" if rule is None else f"has its batch on axis {rule}"
-            in_dims = given | leaf.path.nested(rule)
-            yield {"in_dims": in_dims}, f"{leaf.path} {cause}.", f"Pass {Path('').entry(in_dims)}."
-    if options.pad_value is None:
-        yield {"pad_value": 0}, "The lanes' outputs have unequal lengths.", "Pass pad_value=0."
 
 
 def _detached(value: Any) -> Any:

@@ -1,0 +1,214 @@
+"""Joins the tensors of an output. Plain ones get a slot, and are gathered together in the end."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .. import _torch, ragged, sharded
+from ..devices import CPU
+from ..findings import Findings
+from ..links import Route, place
+from ..options import Options
+from ..plan import Lane
+from ..transfer import gather_many, materialized, other_axes
+from ..tree import DEFAULT, Kind, Node, Path, Slot
+
+SHARDED_FROM = 4 << 20  # bytes; below this, one copy costs less than running later ops shard by shard
+
+
+@dataclasses.dataclass(slots=True)
+class Result:
+    """What one run of forward gave."""
+
+    lane: Lane
+    output: Any  # opened in the lane, before another lane can refill a container that they share
+    caches: list[Any]
+    shared: Collection[int]  # ids of the arguments that every lane got whole
+    borrowed: Callable[[], Collection[int]]  # storages that change after the call: weights and buffers
+
+
+class _Job(NamedTuple):
+    pieces: Sequence[Tensor]
+    dim: int
+    device: torch.device
+    finish: Callable[[Tensor], Tensor] | None
+
+
+class Tensors:
+    def __init__(self, results: Sequence[Result], options: Options, route: Route, findings: Findings) -> None:
+        self.results, self.options, self.route, self.findings = results, options, route, findings
+        self.rows = [result.lane.size for result in results]
+        self.joined: list[Tensor] = []
+        self.gathered_bytes = 0
+        self._jobs: list[_Job] = []
+
+    def gather(self) -> list[Tensor]:
+        """The value of each slot."""
+        values: list[Any] = [None] * len(self._jobs)
+        for device in {job.device for job in self._jobs}:
+            jobs = {i: job for i, job in enumerate(self._jobs) if job.device == device}
+            joined = gather_many(
+                [job.pieces for job in jobs.values()], [job.dim for job in jobs.values()], device, self.route
+            )
+            for (i, job), tensor in zip(jobs.items(), joined, strict=True):
+                values[i] = tensor if job.finish is None else job.finish(tensor)
+                self.gathered_bytes += tensor.nbytes
+        self.joined += values
+        return values
+
+    def join_packed(self, pieces: Sequence[PackedSequence], inputs: Sequence[PackedSequence]) -> PackedSequence:
+        packed = ragged.join_packed(pieces, inputs, self.options.output_device, self.route)
+        self.joined.append(packed.data)
+        return packed
+
+    def join(self, pieces: list[Tensor], path: Path, rule: Any, owner: Node | None) -> Any:
+        if isinstance(rule, (Mapping, tuple, list)):
+            raise ValueError(f"out_dims has {rule!r} for {path}, which is one tensor. Give one axis.")
+        first = pieces[0]
+        if all(id(piece) in result.shared for piece, result in zip(pieces, self.results, strict=True)):
+            return self.moved(first)
+        if owner is not None and first.ndim < (2 if owner.kind is Kind.CACHE else 1):
+            return self.moved(first)
+        if any(piece.ndim != first.ndim for piece in pieces):
+            raise mismatch(path, [list(piece.shape) for piece in pieces])
+        if len({piece.device for piece in pieces}) > 1:
+            self._check_devices(pieces, path)
+        device = self._destination(first)
+        if first.ndim == 0:
+            return self._join_scalars(pieces, path, device)
+        dim = self._axis(pieces, path, rule)
+        if first.layout != torch.strided:
+            return torch.cat([place(piece, device, self.route) for piece in pieces], dim)
+        pieces = [materialized(piece) for piece in pieces]
+        if len({other_axes(piece, dim) for piece in pieces}) > 1:
+            if self.options.pad_value is None:
+                raise ValueError(
+                    f"{path} has shapes {[list(piece.shape) for piece in pieces]} in the lanes, which differ beyond "
+                    f"axis {dim}. {self._other_axis(pieces, path, dim)}To pad them to the longest, pass pad_value=0."
+                )
+            joined = ragged.join_padded(pieces, dim, self.options.pad_value, device, self.route)
+        elif self._stays_sharded(pieces, owner):
+            shards = [
+                piece.clone() if _torch.storage_id(piece) in result.borrowed() else piece
+                for piece, result in zip(pieces, self.results, strict=True)
+            ]
+            joined = sharded.wrap(shards, dim, device, self.route, _noting_joins(self.findings))
+        else:
+            return self._later(pieces, dim, device)
+        self.joined.append(joined)
+        return joined
+
+    def _axis(self, pieces: list[Tensor], path: Path, rule: Any) -> int:
+        ndim = pieces[0].ndim
+        dim = 0 if rule == "items" or (rule is DEFAULT and ndim == 1) else self.options.dim if rule is DEFAULT else rule
+        if not -ndim <= dim < ndim:
+            raise ValueError(
+                f"{path} has shape {list(pieces[0].shape)}, with no axis {dim} to join on. "
+                f"Give its batch axis, as in {path.entry(0, 'out_dims')}."
+            )
+        dim %= ndim
+        sizes = [piece.shape[dim] for piece in pieces]
+        if rule is DEFAULT and sizes != self.rows and len(set(sizes)) == 1 and min(self.rows) > 1:
+            alike = len({piece.shape for piece in pieces}) == 1
+            if alike and (fix := self._other_axis(pieces, path, dim)):
+                seen = (
+                    f"{path} is joined on axis {dim}, where each lane has {sizes[0]} entries for {self.rows[0]} rows."
+                )
+                self.findings.warn(f"axis of {path}", seen, f"{fix}If not, pass {path.entry(dim, 'out_dims')}.")
+        return dim
+
+    def _other_axis(self, pieces: list[Tensor], path: Path, dim: int) -> str:
+        for axis in range(pieces[0].ndim):
+            if axis != dim and [piece.shape[axis] for piece in pieces] == self.rows:
+                return f"If its batch is on axis {axis}, pass {path.entry(axis, 'out_dims')}. "
+        return ""
+
+    def _stays_sharded(self, pieces: list[Tensor], owner: Node | None) -> bool:
+        if self.options.outputs == "gathered" or len({piece.dtype for piece in pieces}) > 1:
+            return False
+        if owner is not None and owner.kind is Kind.DISTRIBUTION:
+            return False
+        if pieces[0].device != self.results[0].lane.device:
+            return False
+        if self.options.outputs == "sharded":
+            return True
+        return (
+            self.options.output_device.type == pieces[0].device.type and sum(p.nbytes for p in pieces) >= SHARDED_FROM
+        )
+
+    def _join_scalars(self, pieces: list[Tensor], path: Path, device: torch.device) -> Slot:
+        dtype, how = pieces[0].dtype, self.options.scalars
+        if how == "stack":
+            if len(set(self.rows)) > 1 and dtype.is_floating_point:
+                seen = f"{path} is one number a lane, from {self.rows} rows, so the mean of that vector is biased."
+                self.findings.note(f"mean of {path}", seen, 'Pass scalars="row_mean" for a mean, or "sum" for a sum.')
+            return self._later([piece.unsqueeze(0) for piece in pieces], 0, device)
+        if how == "sum":
+            return self._later([piece.unsqueeze(0) for piece in pieces], 0, device, torch.sum)
+        wide = torch.promote_types(dtype, torch.float32)
+        terms = [
+            piece.to(wide).unsqueeze(0) * weight for piece, weight in zip(pieces, self.scalar_weights(), strict=True)
+        ]
+        return self._later(terms, 0, device, lambda vector: vector.sum().to(dtype if dtype.is_floating_point else wide))
+
+    def scalar_weights(self) -> list[float]:
+        rows = self.rows
+        if self.options.scalars == "sum":
+            return [1] * len(rows)
+        return [size / sum(rows) if sum(rows) else 1 / len(rows) for size in rows]
+
+    def moved(self, value: Any) -> Any:
+        """One lane's value, on the output device."""
+        if isinstance(value, PackedSequence):
+            return self.join_packed([value], ())
+        if not isinstance(value, Tensor):
+            return value
+        if value.layout != torch.strided:
+            return place(value, self._destination(value), self.route)
+        if value.ndim:
+            return self._later([materialized(value)], 0, self._destination(value))
+        return self._later([value.unsqueeze(0)], 0, self._destination(value), torch.squeeze)
+
+    def _destination(self, piece: Tensor) -> torch.device:
+        """What forward put on the CPU, such as the lengths of unpacked sequences, stays there."""
+        return CPU if piece.device == CPU != self.options.home else self.options.output_device
+
+    def _later(
+        self, pieces: list[Tensor], dim: int, device: torch.device, finish: Callable[[Tensor], Tensor] | None = None
+    ) -> Slot:
+        self._jobs.append(_Job(pieces, dim, device, finish))
+        return Slot(len(self._jobs) - 1)
+
+    def _check_devices(self, pieces: list[Tensor], path: Path) -> None:
+        for piece, result in zip(pieces, self.results, strict=True):
+            if piece.device != result.lane.device:
+                raise RuntimeError(
+                    f"{path} of lane {result.lane.index} is on {piece.device}, not on its own {result.lane.device}: it "
+                    "is likely another lane's, read from an object that the lanes share. Keep it in a local variable."
+                )
+
+
+def mismatch(path: Path, forms: Sequence[Any]) -> ValueError:
+    return ValueError(
+        f"{path} has another form in different lanes: {list(forms)}. Return the same structure from each. For a "
+        f"list with one entry a sample, pass {path.entry('items', 'out_dims')}; for the first lane's value alone, "
+        f"{path.entry(None, 'out_dims')}."
+    )
+
+
+def _noting_joins(findings: Findings) -> Callable[[str, int], None]:
+    def note(op: str, nbytes: int) -> None:
+        if nbytes >= SHARDED_FROM // 4:
+            findings.note(
+                f"join by {op}",
+                f"{op} needs a whole output, so {nbytes / 2**20:.1f} MiB were joined on the output device.",
+                "If it works row by row, run it through dpfast.map_shards, or move it into forward.",
+            )
+
+    return note

@@ -192,7 +192,12 @@ def _drift(old: Sequence[float], new: Sequence[float]) -> float:
 
 
 def _free_bytes(device: torch.device) -> float:
-    free, total = torch.cuda.mem_get_info(device)
+    try:
+        free, total = torch.cuda.mem_get_info(device)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        return 0.0  # too full even for a context
     stats = torch.cuda.memory_stats_as_nested_dict(device)
     reserved, allocated = (stats[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
     return min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(device)) - allocated

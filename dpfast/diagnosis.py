@@ -111,7 +111,7 @@ def note_lost_writes(layout: Layout, replicas: Mapping[int, Sequence[Replica]], 
     for own in replicas.values():
         for index, name, _ in own[0].writes() if own else ():
             if (
-                layout.ids[index] not in layout.binder.captured
+                name not in layout.binder.captured.get(layout.ids[index], ())
                 and (cause := f"write to {index}.{name}") not in findings.by_cause
             ):
                 seen = f"forward assigns {layout.attribute(index, name)}, which is lost with the lane's module copy."

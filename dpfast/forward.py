@@ -44,7 +44,7 @@ class Forward:
             self.replicas[own.lane.index] = []
             self.watches.append(Stopwatch(own.lane))
             mine = [shard for shard in shards if shard.lane.index == own.lane.index]
-            # The first lane's aliases each let go of the GIL, so they are made before other threads want it.
+            # Each of the first lane's aliases lets go of the GIL, so they are made before other threads want it.
             tensors = own.tensors() if not own.lane.index and not self.graphs else None
             jobs.append(Job(own.lane, functools.partial(self._run_lane, seat, own, tensors, mine)))
         return jobs

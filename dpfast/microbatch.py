@@ -13,11 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from . import _torch, plan
 from .plan import Lane
+from .randomness import RandomState
 from .replicas import Layout
 
 _SMALL = 1 << 16  # elements; running statistics are smaller, and are written without a change of version
 
-# All lanes share the CPU's generator, so a draw from it can be repeated only if they take turns.
+# All lanes share the host's generators, so a draw from them can be repeated only if they take turns.
 _turn = threading.RLock()
 
 
@@ -53,10 +54,7 @@ class _Run:
         self, lane: Lane, forward: Callable[[list[Tensor], bool], Any], tensors: list[Tensor], before: dict[int, Tensor]
     ) -> None:
         self._lane, self._forward, self._tensors, self._before = lane, forward, tensors, before
-        self._generators = [torch.default_generator]
-        if lane.device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[lane.device.index])
-        self._random = [generator.get_state() for generator in self._generators]
+        self._random = RandomState([lane.device])
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", lane.device.type}
@@ -82,9 +80,7 @@ class _Run:
     @contextlib.contextmanager
     def _as_before(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for generator, state in zip(self._generators, self._random, strict=True):
-                stack.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
+            stack.enter_context(self._random.replayed())
             for kind, dtype, enabled in self._autocasts:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             stack.enter_context(plan.inside(self._lane))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import _torch, collector, diagnosis
+from . import _torch, collector, diagnosis, streams
 from .balance import make_balance
 from .batchnorm import refuse_scripted
 from .findings import Findings
@@ -21,9 +22,24 @@ from .inputs import Arguments, Shard, Way, find_batch, row_costs, scatter_argume
 from .lanes import Failure, Meeting, Modes, Schedule, turn_groups
 from .options import Options
 from .outputs import Joiner, Result, Tensors
-from .plan import Plan, make_plan
+from .plan import Plan, current_lane, make_plan
 from .record import Record
 from .replicas import LaneWeights, Layout, Lease, Weights, keep_buffers
+
+_under_way: contextvars.ContextVar[tuple[Pipeline, ...]] = contextvars.ContextVar("dpfast calls", default=())
+
+
+@contextlib.contextmanager
+def _recovering(devices: Sequence[torch.device]) -> Iterator[None]:
+    own, grad = streams.current(devices), torch.is_grad_enabled()
+    device = _torch.current_device() if devices[0].type == "cuda" else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        torch.set_grad_enabled(grad)
+        if device is not None:
+            streams.recover(own, device)
+        raise
 
 
 class Pipeline:
@@ -40,9 +56,13 @@ class Pipeline:
 
     def run(self, module: nn.Module, method: str, options: Options, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`options` are the wrapper's, with what `method()` has changed."""
-        with self._one_call, collector.allowance(self._objects):
+        if self in _under_way.get():
+            raise RuntimeError("forward calls the FastDataParallel that is running it. Call self, or a submodule.")
+        with self._one_call, collector.allowance(self._objects), _recovering(options.devices):
             self._schedule.drain()
+            outer = _under_way.get()
             try:
+                _under_way.set((*outer, self))  # the lanes' threads inherit it
                 return self._run(module, method, options, args, kwargs)
             except Exception as error:
                 if isinstance(error, torch.OutOfMemoryError):
@@ -50,6 +70,8 @@ class Pipeline:
                     diagnosis.explain_out_of_memory(error, options)
                 diagnosis.free_frames(error)
                 raise
+            finally:
+                _under_way.set(outer)
 
     def _run(
         self, module: nn.Module, method: str, options: Options, args: Sequence[Any], kwargs: dict[str, Any]
@@ -69,13 +91,16 @@ class Pipeline:
             weights = self._weights.prepare(layout, plan.lanes, record.route, record.gradients_arrived)
         with record.phase("forward"):
             forward = self._forward(layout, method, arguments, plan, modes, record)
-            lease = Lease(forward.replicas)
+            lease = Lease(forward.replicas) if layout.binder.cyclic else None
             results = self._run_lanes(forward, weights, shards, plan, modes)
         with record.phase("gather"):
             output, tensors = self._join(results, options, arguments, modes, record)
-        if layout.binder.cyclic:
-            lease.attach(tensors.joined)
         self._take_stock(forward, plan, costs, tensors, record)
+        if lease is not None:
+            lease.attach(tensors.joined)
+        else:
+            for replicas in forward.replicas.values():  # micro-batches hold these lists until backward
+                replicas.clear()
         return output
 
     def _plan(
@@ -98,6 +123,7 @@ class Pipeline:
         graphs = self._graphs if self._graphs and self._graphs.serve(layout, arguments, modes) else None
         # Hooks pass values through objects that all lanes share, and neither dynamo nor capture is thread-safe.
         in_turn = modes.observed or layout.has_forward_hooks or layout.compiled or graphs is not None
+        in_turn |= current_lane() is not None  # called from another wrapper's lane, which may hold a turn
         meeting = None
         if options.sync_batchnorm and len(plan.lanes) > 1:
             refuse_scripted(layout)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from typing import Literal
 
@@ -13,6 +12,8 @@ from . import _torch
 
 Stream = torch.cuda.Stream | None
 Event = torch.cuda.Event | None
+
+_sides: dict[tuple[torch.device, str], torch.cuda.Stream] = {}
 
 
 def of(device: torch.device) -> Stream:
@@ -27,10 +28,12 @@ def current(devices: Iterable[torch.device]) -> list[Stream]:
     return [of(device) for device in dict.fromkeys(devices)]
 
 
-@functools.cache
 def side(device: torch.device, role: Literal["in", "out", "upload", "capture"]) -> Stream:
     """A device's stream for one job, shared by all wrappers. Those for traffic outrank the model's kernels."""
-    return torch.cuda.Stream(device, priority=0 if role == "capture" else -1) if device.type == "cuda" else None
+    stream = _sides.get((device, role))
+    if stream is None and device.type == "cuda":
+        stream = _sides.setdefault((device, role), torch.cuda.Stream(device, priority=0 if role == "capture" else -1))
+    return stream
 
 
 def mark(stream: Stream, *, timed: bool = False) -> Event:
@@ -61,6 +64,17 @@ def lend(tensor: Tensor, stream: Stream) -> None:
     """Tell the allocator that `stream` uses a block which another stream owns."""
     if stream is not None:
         tensor.record_stream(stream)
+
+
+def recover(streams: Iterable[Stream], device: int) -> None:
+    """After an interruption, which may strike between a copy and its wait, or while a side stream is current."""
+    for stream in streams:
+        if stream is not None:
+            _torch.set_stream(stream)
+            for (owner, _), other in list(_sides.items()):
+                if owner == stream.device:
+                    follow(stream, other)
+    _torch.restore_device(device)
 
 
 class using:

@@ -122,7 +122,8 @@ class FastDataParallel(nn.DataParallel[T]):
             home = next(self.module.parameters(), torch.empty(0)).device
             own = dataclasses.replace(own, devices=(home,), output_device=home, balance="chunk")
         options = dataclasses.replace(own, **changes) if changes else own
-        if self._nested or (len(own.devices) < 2 and not (own.micro_batch or (own.graphs and own.devices))):
+        splits = len(own.devices) > 1 or own.micro_batch or (own.graphs and own.devices)
+        if not splits or self._nested or torch.jit.is_tracing() or torch.compiler.is_exporting():
             if own.devices and not self._nested:
                 arguments = Arguments(args, kwargs, signature_of(self.module, method), options, cut=False)
                 args, kwargs = to_device(arguments, own.home, Route(own.peer_access))  # type: ignore[assignment]

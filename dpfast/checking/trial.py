@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from ..links import Route, place
 from ..options import Options
 from ..pipeline import Pipeline
 from ..plan import Lane
+from ..randomness import RandomState
 from ..replicas import Layout, Replica
 from ..tree import Path
 
@@ -143,18 +143,13 @@ class Trial:
 
     @contextlib.contextmanager
     def _random_state_kept(self, bare: bool) -> Iterator[None]:
-        torch.cuda.init() if self.options.home.type == "cuda" else None
-        gpus = {device.index for device in self.options.devices if device.type == "cuda"}
-        generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
-        states, python_state = [generator.get_state() for generator in generators], random.getstate()
+        state = RandomState(self.options.devices)
         try:
             yield
         finally:
             if bare:
-                self.is_random = any(not torch.equal(g.get_state(), s) for g, s in zip(generators, states, strict=True))
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-            random.setstate(python_state)
+                self.is_random = state.has_moved()
+            state.restore()
 
 
 def _detached(value: Any) -> Any:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import random
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch, kernels, streams, tree
+from ..randomness import RandomState
 from ..replicas import LaneWeights, Layout, Lease, Replica
 from .keys import UncapturableError
 
@@ -123,8 +122,7 @@ class Capture:
 
     def _warm_up(self, layout: Layout, weights: LaneWeights, call: Any, like: list[Tensor]) -> set[int]:
         """Let libraries set themselves up on the capture stream, leaving no trace. Returns the weights in use."""
-        generator = torch.cuda.default_generators[self._lane.device.index]
-        device_state, cpu_state, host_states = generator.get_state(), torch.get_rng_state(), _host_random_states()
+        everywhere, on_host = RandomState([self._lane.device]), RandomState()
         try:
             with self._on_own_stream():
                 count = layout.bounds[0]
@@ -132,11 +130,10 @@ class Capture:
                 _, self._outputs, self._leaves = self._run(layout, tensors, call, like)
                 used = tuple(i for i, output in enumerate(self._outputs) if output.requires_grad)
                 grads = self._differentiate(used, [torch.ones_like(self._outputs[i]) for i in used]) if used else ()
-            if not torch.equal(cpu_state, torch.get_rng_state()) or host_states != _host_random_states():
+            if on_host.has_moved():
                 raise UncapturableError("it draws random numbers on the CPU, which a replay would not draw again")
         finally:
-            generator.set_state(device_state)
-            torch.set_rng_state(cpu_state)
+            everywhere.restore()
             self._outputs, self._leaves = [], []
             while self._replicas:
                 self._replicas.pop().release()
@@ -247,9 +244,3 @@ def _no_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(enabled)
-
-
-def _host_random_states() -> tuple[Any, ...]:
-    numpy = sys.modules.get("numpy")
-    _, keys, position, *_ = numpy.random.get_state() if numpy else (None, b"", 0)
-    return random.getstate(), bytes(keys), position

@@ -51,6 +51,7 @@ class Arguments:
         self.caches: list[Node] = []
         self.passed: list[tuple[Path, Any]] = []  # what each lane gets whole although nobody asked for that
         self._dim, self._keywords, self._cut = options.dim, list(kwargs), cut
+        self._slotted: dict[int, Node] = {}
         self._seen: dict[tuple[int, int], Any] = {}
         paths = [*map(signature.path, range(len(args))), *(Path(name, (name,)) for name in kwargs)]
         values = [*args, *kwargs.values()]
@@ -92,7 +93,8 @@ class Arguments:
             members = zip(children, node.keys, rules, strict=True)
             children = [self._read(child, node.path(path, key), below) for child, key, below in members]
         read = node.holding(children)
-        if rule is _CACHED or any(type(leaf) is Slot for _, leaf in tree.leaves(read, path)):
+        if rule is _CACHED or any(type(child) is Slot or id(child) in self._slotted for child in children):
+            self._slotted[id(read)] = read
             return read
         if rule == "host" and node.kind is Kind.SEQUENCE:
             return self._add(Leaf(path, node, rule, Way.ITEMS, len(children)))

@@ -40,7 +40,7 @@ class Binder:
         self._attributes: set[int] = set()
         self._references = 0  # counts what was found that even a lane on the home device must replace
         self.tensors: list[Tensor] = []  # plain attributes that the lanes need
-        self.captured: set[int] = set()  # modules that the user's closures refer to
+        self.captured: dict[int, set[Any]] = {}  # by module: the names in the user's closures over it
         self.cyclic = False
         self.compiled = False
 
@@ -62,7 +62,7 @@ class Binder:
         if key in self._registered:
             self._references += 1
         elif key not in self._attributes:
-            if tensor.device != self._home or _torch.overrides_dispatch(type(tensor)):
+            if tensor.device != self._home or tensor.is_nested or _torch.overrides_dispatch(type(tensor)):
                 return None
             self._attributes.add(key)
             self.tensors.append(tensor)
@@ -104,7 +104,9 @@ class Binder:
         contents = [_contents(cell) for cell in function.__closure__ or ()]
         defaults = function.__defaults__ or ()
         if not (function.__module__ or "").startswith("torch."):
-            self.captured.update(id(value) for value in (*contents, *defaults) if id(value) in self._modules)
+            names = (*function.__code__.co_names, *function.__code__.co_consts, *contents, *defaults)
+            for key in self._modules.intersection(map(id, (*contents, *defaults))):
+                self.captured.setdefault(key, set()).update(name for name in names if type(name) is str)
         # Lists and plain tensors that a closure captures belong to its author, who expects to see them change.
         cells, values = (
             [self._tensor(v) if id(v) in self._registered else self._callable(v, depth + 1) for v in group]

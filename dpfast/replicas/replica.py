@@ -119,7 +119,7 @@ class Replica:
                 original.update({key: value for key, value in own.items() if value is not start.get(key, _MISSING)})
         if captured := self._layout.binder.captured:
             for index, name, value in self.writes([i for i, key in enumerate(self._layout.ids) if key in captured]):
-                if name not in self._states[index][BUFFERS]:
+                if name in captured[self._layout.ids[index]] and name not in self._states[index][BUFFERS]:
                     vars(self._layout.modules[index])[name] = value
 
     def release(self) -> None:

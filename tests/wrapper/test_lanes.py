@@ -1,5 +1,7 @@
 import contextvars
 import gc
+import inspect
+import itertools
 import os
 import signal
 import subprocess
@@ -167,6 +169,17 @@ def test_a_wrapper_inside_a_wrapper():
         assert_close(*([p.grad for p in net.parameters()] for net in (outer, bare)), **EXACT)
 
 
+@pytest.mark.parametrize("options", [{}, {"micro_batch": 1}])
+def test_forward_may_call_another_wrapper_but_not_its_own(options):
+    other, bare = pair(mlp(), 2, balance=[1, 1], **options)
+    model, x = wrap(Function(lambda _, x: other(x.repeat(2, 1))[: len(x)].to(x.device)), 2, **options), randn(4, 4)
+    model(x).square().sum().backward(), bare(x).square().sum().backward()
+    assert_close(other.module[0].weight.grad, bare[0].weight.grad, **EXACT)
+    model.module.function = lambda _, x: model(x)
+    with pytest.raises(RuntimeError, match="calls the FastDataParallel that is running it"):
+        model(x)
+
+
 class Features(torch.utils.data.Dataset):
     def __init__(self, model):
         self.model = model
@@ -215,6 +228,35 @@ def test_ctrl_c_leaves_the_wrapper_usable(options, lane):
         model(randn(8, 4))
     model.module.interrupt = False
     assert_same_step(model, bare, randn(8, 4))
+
+
+@pytest.mark.parametrize("options", [{}, {"peer_access": False, "sync_batchnorm": True}])
+def test_ctrl_c_at_any_function_call(options):
+    model, bare = pair(mlp(norm=bool(options)), 3, **options)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    x, package = randn(6, 4), os.path.dirname(dpfast.__file__)
+
+    def interrupt(frame, *_):
+        if frame.f_code.co_filename.startswith(package) and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            calls.append(frame.f_code.co_name)
+            if len(calls) > moment:
+                raise KeyboardInterrupt
+
+    for moment in itertools.count(0, 3):  # noqa: B007
+        assert_same_step(model, bare, x)
+        optimizer.step()
+        bare.load_state_dict(model.module.state_dict())
+        calls = []
+        sys.settrace(interrupt)
+        try:
+            model(x)
+            break
+        except KeyboardInterrupt:
+            assert torch.is_grad_enabled()
+            assert HOME.type == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream(HOME)
+        finally:
+            sys.settrace(None)
+    assert len(calls) > 200
 
 
 SCRIPT = """

@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,9 +21,11 @@ def test_one_loss_over_all_rows(count, outputs):
     assert_close(*results, **EXACT)
 
 
-@pytest.mark.parametrize("where", ["device", "cpu"])
+@pytest.mark.parametrize("where", ["device", "cpu", "python", "numpy"])
 def test_random_numbers_replay(where):
     def forward(self, x):
+        if where in ("python", "numpy"):
+            return self.net(x).tanh() * (random if where == "python" else np.random).random()
         return self.net(x).tanh() * torch.rand(x.shape, device=x.device if where == "device" else "cpu").to(x)
 
     model, x = wrap(Function(forward, net=linear()), micro_batch=2), randn(15, 4)

@@ -129,6 +129,17 @@ def test_assignments_in_forward_are_lost_and_reported():
     assert {finding.split()[2] for finding in model.report().findings} >= {"inner.calls,", "seen,"}
 
 
+def test_a_closure_hands_back_what_it_assigns_and_no_more():
+    def forward(self, x):
+        self.calls += 1
+        return self.net(x)
+
+    module = Function(forward, net=linear(), calls=0, latest=None)
+    module.net.register_forward_hook(lambda _, __, y: setattr(module, "latest", len(y)))
+    wrap(module)(randn(8, 4))
+    assert (module.latest, module.calls) == (2, 0)
+
+
 def test_appends_to_a_shared_list_all_arrive():
     module = Function(lambda self, x: self.log.append(x) or x, log=[randn(1)])
     model = wrap(module)

@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -160,6 +161,12 @@ def test_copies_carry_the_options_but_no_replicas(clone):
     assert twin.report().rows == [1, 2, 3, 2]
 
 
+def test_a_pickle_from_release_0_1_opens():
+    model = torch.load(Path(__file__).with_name("wrapper-0.1.pt"), weights_only=False)
+    assert model(torch.ones(3, 2)).tolist() == [[3.5]] * 3
+    assert model.report().rows == [1, 2]
+
+
 @pytest.mark.parametrize("prefixed", [False, True])
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("make", [lambda: mlp(norm=True), lambda: Function(None, module=linear())])
@@ -178,6 +185,14 @@ def test_checkpoints_load_with_or_without_the_prefix(prefixed, nested, make):
     del state[keys[0]]
     with pytest.raises(RuntimeError, match="Missing key"):
         target.load_state_dict(state)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("record", [torch.jit.trace, lambda model, inputs: torch.export.export(model, inputs).module()])
+def test_tracing_and_export_record_the_module_on_one_device(record):
+    model, bare = pair(mlp())
+    x = randn(8, 4)
+    assert_close(record(model, (randn(8, 4),))(x), bare(x), **EXACT)
 
 
 def test_the_functional_form():

@@ -58,6 +58,7 @@ def launch_on(index: int, function: Callable[..., None], arguments: tuple[object
 # ---- Tensors ----
 
 version = operator.attrgetter("_version")
+graph_and_hooks = operator.attrgetter("grad_fn", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def unflatten(flat: Tensor, templates: list[Tensor]) -> Sequence[Tensor]:
@@ -94,10 +95,6 @@ def is_dense(tensor: Tensor) -> bool:
 def is_lazy_value(tensor: Tensor) -> bool:
     """Whether the bytes in memory are not the values: a pending conjugate or negation, or zeros with no memory."""
     return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
-
-
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def overrides_dispatch(cls: type[Tensor]) -> bool:

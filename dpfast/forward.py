@@ -54,10 +54,10 @@ class Forward:
     ) -> list[Result]:
         lane = weights.lane
         before = torch.cuda.memory_allocated(lane.device) if self.balance.measures_memory else 0
-        with plan.inside(lane), profiled(f"dpfast lane {lane.index}"):
-            results = self._replay(seat, weights, shards[0]) if self.graphs else None
-            if results is None:
-                results = self._run_eagerly(seat, weights, tensors or weights.tensors(), shards)
+        with plan.inside(lane), profiled(f"dpfast lane {lane.index}"), self.watches[seat]:
+            results = self._replay(weights, shards[0]) or self._run_eagerly(
+                seat, weights, tensors or weights.tensors(), shards
+            )
         if self.balance.measures_memory:
             self.balance.observe_memory(lane, torch.cuda.memory_allocated(lane.device) - before)
         return results
@@ -68,21 +68,18 @@ class Forward:
         replicas = self.replicas[lane.index]
         if self.recompute:
             batches = MicroBatches(self.layout, tensors)
-            with self.watches[seat]:
-                return [batches.run(s.lane, functools.partial(call.on_copies, s, replicas)) for s in shards]
+            return [batches.run(shard.lane, functools.partial(call.on_copies, shard, replicas)) for shard in shards]
         replicas.append(Replica(self.layout, tensors, lane, self.in_turn))
         pooling = self.meeting and WholeBatchNorm(self.meeting, seat, lane, self.layout, tensors, self.route)
-        with self.watches[seat], pooling or contextlib.nullcontext():
+        with pooling or contextlib.nullcontext():
             return [call.on(replicas[0], shards[0])]
 
-    def _replay(self, seat: int, weights: LaneWeights, shard: Shard) -> list[Result] | None:
-        assert self.graphs is not None
+    def _replay(self, weights: LaneWeights, shard: Shard) -> list[Result] | None:
+        if self.graphs is None:
+            return None
         args, kwargs, _ = self.arguments.build(shard.values)
         replay = self.graphs.find(self.layout, self.method, weights, args, kwargs)
-        if replay is None:
-            return None
-        with self.watches[seat]:
-            return [Result(shard.lane, replay(), [], _shared(self.arguments, shard), frozenset)]
+        return None if replay is None else [Result(shard.lane, replay(), [], _shared(self.arguments, shard), frozenset)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,11 @@ output, or a second backward through another one, behaves as on one device.
 
 from __future__ import annotations
 
+import atexit
 import functools
 import itertools
 import operator
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,16 @@ from .links import Route, move
 from .plan import chunk_sizes
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@atexit.register
+def _let_autograd_finish() -> None:
+    """Backward returns before autograd's threads have dropped its last nodes, and ours need the GIL for that.
+
+    A thread that asks for it while Python shuts down aborts the process, and torch gives no way to wait for them.
+    """
+    if torch.cuda.is_initialized():
+        time.sleep(0.1)
 
 
 class Cut(NamedTuple):

@@ -59,7 +59,7 @@ class Layout:
     def _walk(self) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
         """Depth first, which is near the order of use, so that a bucket's gradients are ready together."""
         stack: list[Any] = [self.root]
-        seen = {id(None)}
+        seen, plain = {id(None)}, set()
         parameters: list[Any] = []
         buffers: list[Any] = []
         while stack:
@@ -70,19 +70,24 @@ class Layout:
             index = len(self.modules)
             self.modules.append(module)
             state = module.__dict__.copy()
-            kind = traits(module.__class__)
-            if any(kind):
+            if type(module) not in plain:
+                kind = traits(module.__class__)
+                if not any(kind):
+                    plain.add(type(module))
                 self.compiled |= kind.compiled
                 if kind.replicates_itself:
                     self.special.append(index)
                 if kind.scripted:
                     state[PARAMETERS], state[BUFFERS], state[CHILDREN] = _torch.script_members(module)
             own = state[PARAMETERS] = state[PARAMETERS].copy()
-            parameters += own.values()
+            if own:
+                parameters += own.values()
             own = state[BUFFERS] = state[BUFFERS].copy()
-            buffers += own.values()
+            if own:
+                buffers += own.values()
             own = state[CHILDREN] = state[CHILDREN].copy()
-            stack += reversed(own.values())
+            if own:
+                stack += reversed(own.values())
             if any(_hooks_of(state)):
                 self.hooked.append(index)
                 state.update({name: state[name].copy() for name in _HOOKS})

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -113,8 +115,8 @@ class Mirror:
         stepped, self.stepped, self.ids = self.stepped, set(), list(map(id, tensors))
         if not old or (old == self._stamps and not stepped):
             return set()
-        stamps = zip(old, self._stamps, self.ids, strict=True)
-        changed = {i for i, (before, now, key) in enumerate(stamps) if before != now or key in stepped}
+        flags = map(operator.or_, map(operator.ne, old, self._stamps), map(stepped.__contains__, self.ids))
+        changed = set(itertools.compress(itertools.count(), flags))
         if changed and self._rest_is_cheap and changed >= self._parameters:
             return set(range(len(tensors)))
         return changed

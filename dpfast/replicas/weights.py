@@ -120,15 +120,14 @@ class Weights:
         an earlier backward may have freed.
         """
         wanted = list(map(_needs_grad, layout.tensors))
-        alone = [i for i, tensor in enumerate(layout.tensors) if not tensor.is_leaf or _torch.has_hooks(tensor)]
+        alone = list(map(any, map(_torch.graph_and_hooks, layout.tensors)))
         if (wanted, alone) == self._grouping:
             return
         specs = self.mirror.specs
         kinds: dict[Any, list[int]] = collections.defaultdict(list)
-        solitary = set(alone)
         for index, spec in enumerate(specs):
             if wanted[index] and index not in exotic:
-                kinds[index if index in solitary else spec.dtype].append(index)
+                kinds[index if alone[index] else spec.dtype].append(index)
         self._groups = [Group(run, specs) for indices in kinds.values() for run in runs(indices, specs)]
         self._untracked = [index for index, needed in enumerate(wanted) if not needed]
         self._grouping = wanted, alone

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-import traceback
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -71,21 +69,6 @@ def explain_out_of_memory(error: BaseException, options: Options) -> None:
     if full_device(error) == options.output_device and options.outputs == "gathered":
         fixes.append('outputs="auto" leaves large outputs on the lanes.')
     annotate(error, " ".join(fixes))
-
-
-def free_frames(error: BaseException | None) -> None:
-    """A notebook keeps its last traceback, whose frames would keep every lane's weights and activations."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        traceback.clear_frames(error.__traceback__)
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        for caller in {frame.f_back for frame in frames}:  # a lane's error was caught below frames that have ended
-            with contextlib.suppress(RuntimeError):  # raised by the first one that is still running
-                while caller is not None:
-                    caller.clear()
-                    caller = caller.f_back
-        error = error.__cause__ or error.__context__
 
 
 def note_idle_lanes(

@@ -1,9 +1,11 @@
-"""The warning category, and how an error gains context without losing its type."""
+"""The warning category, and how an error gains context and lets go of memory without losing its type."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+import traceback
 import warnings
 
 import torch
@@ -30,3 +32,18 @@ def annotate(error: BaseException, note: str) -> None:
         error.args = ("\n".join((*error.args, note)),)
     else:
         error.__notes__ = [*getattr(error, "__notes__", ()), note]
+
+
+def free_frames(error: BaseException | None) -> None:
+    """A notebook keeps its last traceback, whose frames would keep every lane's weights and activations."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        for caller in {frame.f_back for frame in frames}:  # a lane's error was caught below frames that have ended
+            with contextlib.suppress(RuntimeError):  # raised by the first one that is still running
+                while caller is not None:
+                    caller.clear()
+                    caller = caller.f_back
+        error = error.__cause__ or error.__context__

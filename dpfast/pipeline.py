@@ -15,6 +15,7 @@ from torch import nn
 from . import _torch, collector, diagnosis, streams
 from .balance import make_balance
 from .batchnorm import refuse_scripted
+from .errors import free_frames
 from .findings import Findings
 from .forward import Forward
 from .graphs import Graphs
@@ -68,7 +69,7 @@ class Pipeline:
                 if isinstance(error, torch.OutOfMemoryError):
                     self._balance.ran_out(diagnosis.full_device(error))
                     diagnosis.explain_out_of_memory(error, options)
-                diagnosis.free_frames(error)
+                free_frames(error)
                 raise
             finally:
                 _under_way.set(outer)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
+from ..errors import free_frames
 from ..plan import Lane
 from .meeting import Abandoned, Meeting
 from .modes import Modes
@@ -90,6 +91,9 @@ def _work(
                 meeting.abandon()
             if modes is None and not isinstance(error, Exception):
                 raise
+            # Here and now: a frame may hold a generator that undoes this thread's state as it closes, as
+            # `checkpoint` does in torch 2.11, and the thread will serve later calls.
+            free_frames(error)
             outcomes[seat] = Failure(lane, error)
             return
         if meeting:

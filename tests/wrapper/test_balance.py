@@ -9,7 +9,18 @@ from torch.testing import assert_close
 import dpfast
 from dpfast import DpfastWarning
 from tests import vgpu
-from tests.wrapper.oracle import HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
+from tests.wrapper.oracle import (
+    HOME,
+    Function,
+    assert_same_step,
+    collect_earlier_garbage,
+    grads,
+    linear,
+    mlp,
+    pair,
+    randn,
+    wrap,
+)
 
 MIB = 1 << 20
 
@@ -103,8 +114,12 @@ def hungry():
 
 
 def leave_free(*sizes):
+    """Cap each device at what earlier tests still hold, plus its size."""
+    collect_earlier_garbage()
     torch.cuda.empty_cache()
-    vgpu.set_memory([torch.cuda.memory_reserved(i) + size for i, size in enumerate([*sizes, *[0] * (8 - len(sizes))])])
+    gaps = [torch.cuda.memory_stats(i).get("inactive_split_bytes.large_pool.current", 0) for i in range(8)]
+    sizes = [*sizes, *[0] * (8 - len(sizes))]
+    vgpu.set_memory([torch.cuda.memory_reserved(i) + max(sizes[i] - gaps[i], 0) for i in range(8)])
 
 
 def fits(model, rows):

@@ -20,7 +20,18 @@ from torch.utils.flop_counter import FlopCounterMode
 import dpfast
 from tests import machine, vgpu
 from tests.machine import lanes
-from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, linear, mlp, pair, randn, wrap
+from tests.wrapper.oracle import (
+    EXACT,
+    HOME,
+    Function,
+    assert_same_step,
+    collect_earlier_garbage,
+    linear,
+    mlp,
+    pair,
+    randn,
+    wrap,
+)
 
 
 def workers():
@@ -33,7 +44,7 @@ def allocated():
 
 @pytest.fixture
 def no_collector():
-    gc.collect()
+    collect_earlier_garbage()
     gc.disable()
     yield
     gc.enable()
@@ -122,6 +133,26 @@ def test_an_error_keeps_its_type_names_its_lane_and_holds_nothing(error, lane, n
     assert allocated() == before
     model.module.failing = None
     assert_same_step(model, bare, x)
+
+
+def test_a_failed_lane_leaves_no_state_on_its_thread():
+    def hooks_on():
+        with torch.autograd.graph.saved_tensors_hooks(torch.zeros_like, lambda tensor: tensor):
+            yield
+
+    def forward(self, x):
+        if self.failing:
+            suspended = hooks_on()
+            next(suspended)
+            raise ValueError("failing")
+        return self.net(x)
+
+    model, bare = pair(Function(forward, net=mlp(), failing=False))
+    model.module.failing = True
+    with pytest.raises(ValueError, match="failing"):
+        model(randn(8, 4))
+    model.module.failing = False
+    assert_same_step(model, bare, randn(8, 4))
 
 
 @pytest.mark.virtual

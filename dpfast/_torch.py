@@ -55,6 +55,13 @@ def launch_on(index: int, function: Callable[..., None], arguments: tuple[object
         _C._cuda_maybeExchangeDevice(previous)  # unlike cudaSetDevice, this makes no context on an idle GPU
 
 
+def leave_pool(index: int, pool: Any) -> None:
+    """End a failed capture's use of its memory pool. Until then, the allocator gives no cached block back."""
+    with contextlib.suppress(RuntimeError):  # newer releases have done it already
+        _C._cuda_endAllocateToPool(index, pool)
+        _C._cuda_releasePool(index, pool)
+
+
 # ---- Tensors ----
 
 version = operator.attrgetter("_version")

@@ -191,6 +191,11 @@ def _drift(old: Sequence[float], new: Sequence[float]) -> float:
     return sum(abs(before / sum(old) - now / sum(new)) for before, now in zip(old, new, strict=True)) / 2
 
 
+def held_bytes(device: torch.device, kind: str) -> int:
+    """`torch.cuda.memory_allocated` sorts every statistic, and in torch 2.11 leaves a reference cycle."""
+    return torch.cuda.memory_stats_as_nested_dict(device)[f"{kind}_bytes"]["all"]["current"]
+
+
 def _free_bytes(device: torch.device) -> float:
     try:
         free, total = torch.cuda.mem_get_info(device)
@@ -198,8 +203,7 @@ def _free_bytes(device: torch.device) -> float:
         if "out of memory" not in str(error):
             raise
         return 0.0  # too full even for a context
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    reserved, allocated = (stats[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
+    reserved, allocated = held_bytes(device, "reserved"), held_bytes(device, "allocated")
     return min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(device)) - allocated
 
 

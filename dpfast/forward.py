@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _torch, plan, tree
-from .balance import Balance
+from .balance import Balance, held_bytes
 from .batchnorm import WholeBatchNorm
 from .graphs import Graphs
 from .inputs import Arguments, Shard, Way
@@ -53,13 +53,13 @@ class Forward:
         self, seat: int, weights: LaneWeights, tensors: list[Tensor] | None, shards: list[Shard]
     ) -> list[Result]:
         lane = weights.lane
-        before = torch.cuda.memory_allocated(lane.device) if self.balance.measures_memory else 0
+        before = held_bytes(lane.device, "allocated") if self.balance.measures_memory else 0
         with plan.inside(lane), profiled(f"dpfast lane {lane.index}"), self.watches[seat]:
             results = self._replay(weights, shards[0]) or self._run_eagerly(
                 seat, weights, tensors or weights.tensors(), shards
             )
         if self.balance.measures_memory:
-            self.balance.observe_memory(lane, torch.cuda.memory_allocated(lane.device) - before)
+            self.balance.observe_memory(lane, held_bytes(lane.device, "allocated") - before)
         return results
 
     def _run_eagerly(self, seat: int, weights: LaneWeights, tensors: list[Tensor], shards: list[Shard]) -> list[Result]:

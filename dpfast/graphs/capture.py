@@ -156,9 +156,10 @@ class Capture:
             try:
                 result = work()
             except BaseException:
-                _abandon(graph, self._lane.device)
+                with contextlib.suppress(RuntimeError):  # the first error says more
+                    _end(graph, self._lane.device, self._pool)
                 raise
-            graph.capture_end()
+            _end(graph, self._lane.device, self._pool)
         return graph, result
 
     @contextlib.contextmanager
@@ -223,17 +224,17 @@ def _copied(tensors: list[Tensor]) -> list[Tensor]:
     return copies
 
 
-def _abandon(graph: torch.cuda.CUDAGraph, device: torch.device) -> None:
-    """End a failed capture. Torch 2.11 then leaves the generator in capture mode, until a capture succeeds."""
-    scratch = None
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
     try:
         graph.capture_end()
     except RuntimeError:
+        # Torch 2.11 leaves the allocator in capture mode, and the generator too until some capture succeeds.
+        _torch.leave_pool(device.index, pool)
         scratch = torch.cuda.CUDAGraph()
-    if scratch is not None:
         scratch.capture_begin(capture_error_mode="thread_local")
         torch.zeros(1, device=device)
         scratch.capture_end()
+        raise
 
 
 @contextlib.contextmanager

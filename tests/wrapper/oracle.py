@@ -1,7 +1,6 @@
 """What the wrapper is compared with, and small models to wrap."""
 
 import copy
-import gc
 
 import torch
 from torch import nn
@@ -99,12 +98,6 @@ def assert_same_step(model, bare, *args, **kwargs):
     assert_close(*map(tensors, outputs), **EXACT)
     assert_close(grads(model), grads(bare), **EXACT)
     return outputs[0]
-
-
-def collect_earlier_garbage():
-    """A cycle through autograd's C++ can take several passes."""
-    while gc.collect():
-        pass
 
 
 def between_gpus(trace):

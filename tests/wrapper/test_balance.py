@@ -1,4 +1,5 @@
 import copy
+import gc
 import time
 
 import pytest
@@ -13,7 +14,6 @@ from tests.wrapper.oracle import (
     HOME,
     Function,
     assert_same_step,
-    collect_earlier_garbage,
     grads,
     linear,
     mlp,
@@ -115,7 +115,7 @@ def hungry():
 
 def leave_free(*sizes):
     """Cap each device at what earlier tests still hold, plus its size."""
-    collect_earlier_garbage()
+    gc.collect()
     torch.cuda.empty_cache()
     gaps = [torch.cuda.memory_stats(i).get("inactive_split_bytes.large_pool.current", 0) for i in range(8)]
     sizes = [*sizes, *[0] * (8 - len(sizes))]

@@ -141,7 +141,11 @@ def test_what_cannot_be_captured_runs_eagerly_with_one_warning(body, reason):
             assert_same_step(model, eager, randn(6, 4))
     assert len([warning for warning in caught if warning.category is DpfastWarning]) == 1
     assert_close(model.state_dict(), eager.state_dict(), **EXACT)
-    assert torch.rand(2, device=HOME).shape == (2,)
+    assert torch.rand(2, device=HOME).shape == (2,)  # neither the generator nor the allocator is still capturing
+    reserved = torch.cuda.memory_reserved(HOME)
+    torch.empty(64 << 20, dtype=torch.uint8, device=HOME)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved(HOME) <= reserved
 
 
 def test_a_second_derivative_is_refused_and_then_runs_eagerly():

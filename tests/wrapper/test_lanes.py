@@ -25,7 +25,6 @@ from tests.wrapper.oracle import (
     HOME,
     Function,
     assert_same_step,
-    collect_earlier_garbage,
     linear,
     mlp,
     pair,
@@ -44,7 +43,7 @@ def allocated():
 
 @pytest.fixture
 def no_collector():
-    collect_earlier_garbage()
+    gc.collect()
     gc.disable()
     yield
     gc.enable()
@@ -334,8 +333,9 @@ def test_two_thousand_steps_stay_flat(no_collector):
             output.square().mean().backward()
             optimizer.step()
         pinned = vgpu.pinned_bytes() if machine.KIND == "virtual" else 0
+        garbage = gc.collect()  # must find nothing; it also empties Python's free lists, which count as blocks
         held = allocated(), threading.active_count(), pinned
-        garbage = gc.collect()  # also empties Python's free lists, which would count as blocks
+        gc.collect()  # in torch 2.11, reading the statistics makes cycles
         return *held, sys.getallocatedblocks(), garbage
 
     early, late = run(300), run(1700)

@@ -44,8 +44,10 @@ class Forward:
             self.replicas[own.lane.index] = []
             self.watches.append(Stopwatch(own.lane))
             mine = [shard for shard in shards if shard.lane.index == own.lane.index]
-            # Each of the first lane's aliases lets go of the GIL, so they are made before other threads want it.
-            tensors = own.tensors() if not own.lane.index and not self.graphs else None
+            tensors = None
+            if not own.lane.index and not self.graphs:  # these let go of the GIL, so do them before others want it
+                self.watches[seat].start()
+                tensors = own.tensors()
             jobs.append(Job(own.lane, functools.partial(self._run_lane, seat, own, tensors, mine)))
         return jobs
 

@@ -15,9 +15,13 @@ class Stopwatch:
         self._stream = streams.of(lane.device)
         self._events: list[streams.Event] = []
 
-    def __enter__(self) -> None:
-        self._events.append(streams.mark(self._stream, timed=True))
-        self.host_seconds = -time.perf_counter()
+    def start(self) -> None:
+        """Entering does this, unless it has been done."""
+        if not self._events:
+            self._events.append(streams.mark(self._stream, timed=True))
+            self.host_seconds = -time.perf_counter()
+
+    __enter__ = start
 
     def __exit__(self, *_: object) -> None:
         self.host_seconds += time.perf_counter()

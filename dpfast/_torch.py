@@ -87,6 +87,10 @@ def borrowed(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def is_strided(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of the axes."""
     if tensor.is_contiguous():

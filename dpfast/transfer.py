@@ -197,7 +197,7 @@ def materialized(tensor: Tensor) -> Tensor:
 def _checked_axis(tensor: Tensor, dim: int, argument: str) -> int:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{argument} must be a tensor, not a {type(tensor).__name__}.")
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+    if not _torch.is_strided(tensor) or tensor.is_meta:
         raise TypeError(f"{argument} is sparse, quantized, nested or on the meta device. Pass a dense tensor.")
     if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
         raise IndexError(f"dim is {dim!r}, but {argument} has shape {list(tensor.shape)}. Pass one of its axes.")

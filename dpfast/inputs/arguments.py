@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import ragged, tree
+from .. import _torch, ragged, tree
 from ..options import Options
 from ..tree import DEFAULT, Kind, Node, Path, Slot
 from .signature import Signature
@@ -118,7 +118,7 @@ class Arguments:
     def _tensor_leaf(self, tensor: Tensor, path: Path, rule: Any) -> Leaf:
         if rule is None or not self._cut or tensor.ndim < (2 if rule is _CACHED else 1):
             return Leaf(path, tensor, rule, Way.HOST_WHOLE if rule == "host" else Way.WHOLE)
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        if not _torch.is_strided(tensor):
             raise TypeError(
                 f"{path} is a sparse, nested or quantized tensor, which cannot be cut into rows. Make it dense, "
                 f"or pass {path.entry(None)} if every device needs all of it."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import ragged, sharded, tree
+from .. import _torch, ragged, sharded, tree
 from ..links import Route, place
 from ..plan import Lane, Plan, chunk_sizes
 from ..transfer import Cut, gather_many, materialized, scatter_many
@@ -60,10 +60,8 @@ class _Post:
     def column(self, leaf: Leaf) -> Sequence[Any]:
         shards, value = self.plan.shards, leaf.value
         match leaf.way:
-            case Way.CUT if sharded.placement(value) is not None:
-                return self._recut(value, leaf.axis)
             case Way.CUT:
-                return self._send(value, leaf.axis, [shard.size for shard in shards], self.devices)
+                return self._cut(value, leaf.axis)
             case Way.CHUNK:
                 return self._send(
                     value, leaf.axis, chunk_sizes(leaf.size, len(self.plan.sizes))[: len(shards)], self.devices
@@ -90,7 +88,7 @@ class _Post:
         return [Slot(index) for index in range(self._pieces - len(devices), self._pieces)]
 
     def _whole(self, value: Any, devices: list[torch.device]) -> Sequence[Any]:
-        if isinstance(value, PackedSequence) or value.layout != torch.strided or value.is_quantized or value.is_nested:
+        if isinstance(value, PackedSequence) or not _torch.is_strided(value):
             return [_placed(value, device, self.route) for device in devices]
         return self._send(value, None, (), devices)
 
@@ -108,8 +106,8 @@ class _Post:
 
         return tree.mapped(leaf.value.holding(leaf.value.children[shard.rows]), sent)
 
-    def _recut(self, tensor: Tensor, axis: int) -> Sequence[Any]:
-        """Another wrapper's output: rows go from where they are, which is mostly the right device already."""
+    def _cut(self, tensor: Tensor, axis: int) -> Sequence[Any]:
+        """The rows of another wrapper's output go from where they are, which is mostly the right device already."""
         placement = sharded.placement(tensor)
         if placement is None or placement.dim != axis or not self.plan.rows:
             return self._send(tensor, axis, [shard.size for shard in self.plan.shards], self.devices)

@@ -73,7 +73,7 @@ class Weights:
     ) -> list[LaneWeights]:
         tensors = layout.tensors
         self._arrange(layout)
-        exotic = [index for index in self._irregular if not _is_strided(tensors[index])]
+        exotic = [index for index in self._irregular if not _torch.is_strided(tensors[index])]
         if remote := [lane for lane in lanes if lane.index]:
             dense = list(tensors)
             for index in self._irregular:
@@ -104,11 +104,11 @@ class Weights:
         try:
             strides = list(map(Tensor.stride, tensors))
         except RuntimeError:  # compressed sparse layouts have none
-            strides = [tensor.stride() if _is_strided(tensor) else () for tensor in tensors]
+            strides = [tensor.stride() if _torch.is_strided(tensor) else () for tensor in tensors]
         conjugates = any(map(Tensor.is_conj, tensors)) and list(map(Tensor.is_conj, tensors))
         forms = list(map(_form_of, tensors)), strides, layout.bounds, conjugates
         if forms != self._forms:
-            regular = [_is_strided(t) and _torch.is_dense(t) and not _torch.is_lazy_value(t) for t in tensors]
+            regular = [_torch.is_strided(t) and _torch.is_dense(t) and not _torch.is_lazy_value(t) for t in tensors]
             self.mirror.arrange([_spec(t, plain) for t, plain in zip(tensors, regular, strict=True)], layout.bounds)
             self._irregular = [index for index, plain in enumerate(regular) if not plain]
             self._forms, self._grouping = forms, None
@@ -141,11 +141,7 @@ def keep_buffers(layout: Layout, weights: LaneWeights, route: Route) -> None:
         move([source for source, _ in pairs], [target for _, target in pairs], route)
 
 
-def _is_strided(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
-
-
 def _spec(tensor: Tensor, regular: bool) -> Spec:
-    if not _is_strided(tensor):
+    if not _torch.is_strided(tensor):
         return _NOTHING
     return Spec(tensor.dtype, tensor.shape, (tensor if regular else torch.empty(tensor.shape, device="meta")).stride())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import _torch
 from ...links import streams
-from .refusal import Refusal
+from ...pystate.refusal import Refusal
 
 _WAITING = frozenset({"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2"})
 

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from ... import _torch, kernels, tree
+from ...pystate.guards import is_constant
+from ...pystate.refusal import Refusal
+from ...pystate.trace import Trace
 from ...replicas import LaneWeights, Replica, ReplicaKeeper
 from ..eager import Task
 from .audit import Audit
-from .forms import is_constant, tensors_of
+from .forms import tensors_of
 from .recorder import Recorder, capture_stream
-from .refusal import Refusal
 from .segments import INPUTS, Cutter, FirstReads, Gradients, Taps
-from .trace import Trace
 
 
 class Backward(NamedTuple):

@@ -11,14 +11,14 @@ from torch import nn
 from ... import _torch
 from ...findings import FindingLog
 from ...lanes import Modes
+from ...pystate.refusal import Refusal, refusal_for
+from ...pystate.trace import Trace, can_trace
 from ...replicas import ModuleSnapshot
 from ..eager import EagerRunner, Task
 from .forms import argument_classes, call_form
 from .ledger import Ledger
-from .refusal import Refusal, refusal_for
 from .runner import ReplayRunner, WatchRunner, Workshop
 from .states import MAX_FORMS, State
-from .trace import Trace, can_trace
 
 _MAX_STATES = 4  # such as training and evaluation, each with an adapter on and off
 _MAX_MISSES = 3  # new states in a row, before a warning and ever longer rests

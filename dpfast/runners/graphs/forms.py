@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ... import _torch, tree
 from ...inputs import Arguments, Delivery
 from ...lanes import Modes
+from ...pystate.guards import is_constant
+from ...pystate.refusal import Refusal
 from ..eager import Task
-from .refusal import Refusal
-
-_CONSTANTS = (torch.device, torch.layout, torch.memory_format, enum.Enum, range, type(...))
-
-
-def is_constant(value: Any) -> bool:
-    """Whether a value is immutable, and its `repr` says all about it. Equality would take 1, 1.0 and True for one."""
-    if type(value) is tuple:
-        return all(map(is_constant, value))
-    return type(value) in tree.ATOMS or issubclass(type(value), _CONSTANTS)
 
 
 def call_form(task: Task, modes: Modes) -> Hashable:

@@ -11,7 +11,7 @@ import torch
 
 from ... import _torch
 from ...links import streams
-from . import collector
+from ...pystate import collector
 from .turns import turns_on
 
 # Torch allows one capture at a time in a process. Nothing else touches the capture streams.

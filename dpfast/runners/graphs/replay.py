@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ... import _torch, kernels
 from ...links import streams
+from ...pystate.guards import Guards
+from ...pystate.kinds import guard_tensor
+from ...pystate.refusal import Refusal, refusal_for
 from ...replicas import LaneWeights
 from ...replicas.buckets import owns_weights
 from .capture import Capture
-from .guards import Guards
-from .kinds import guard_tensor
-from .refusal import Refusal, refusal_for
 from .segments import INPUTS, Gradients
 from .turns import turns_on
 

@@ -15,17 +15,17 @@ from ...errors import free_frames
 from ...inputs import Shard
 from ...lanes import Modes
 from ...outputs import ShardOutput
+from ...pystate.refusal import Refusal, refusal_for
+from ...pystate.trace import Trace, can_trace, drawing
 from ...replicas import LaneWeights, ModuleSnapshot, Replica
 from ...replicas.buckets import owns_weights
 from ..eager import EagerRunner, Task
 from .capture import Capture
 from .forms import changed_argument, tensors_of
 from .ledger import Ledger
-from .refusal import Refusal, refusal_for
 from .replay import SECOND_DERIVATIVE, Player
 from .shelf import Shelf
 from .states import Case, State
-from .trace import Trace, can_trace, drawing
 
 
 @dataclasses.dataclass

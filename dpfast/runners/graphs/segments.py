@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ... import _torch
+from ...pystate.refusal import Refusal
 from .audit import Audit
 from .recorder import Recorder
-from .refusal import Refusal
 
 MIN_BYTES = 2 << 20
 _LAUNCHES = 24  # of full segments in one pass, over all lanes: each costs time on the one host

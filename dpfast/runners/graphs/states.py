@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from ... import _torch
+from ...pystate.kinds import in_full
+from ...pystate.reach import Reach
+from ...pystate.refusal import Refusal
+from ...pystate.trace import Trace
 from ...replicas import ModuleSnapshot
-from .kinds import in_full
-from .reach import Reach
-from .refusal import Refusal
-from .trace import Trace
 
 MAX_FORMS = 64
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import _torch
+from .. import _torch
 from .guards import MISSING, Guards
 
 MAX_MEMBERS = 4096  # of a container that is checked member by member

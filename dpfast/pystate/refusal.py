@@ -7,7 +7,7 @@ import traceback
 
 import torch
 
-_INTERNAL = (os.path.dirname(os.path.dirname(os.path.dirname(__file__))), os.path.dirname(torch.__file__))
+_INTERNAL = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
 _REMOVE = "Remove that cause, or drop the option."
 
 

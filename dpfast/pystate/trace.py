@@ -38,7 +38,7 @@ _BY_NAME = {
     **dict.fromkeys(("register_hook", "register_prehook", "retain_grad"), _HOOKS),
 }
 # What these modules do, such as a first import, is no part of forward.
-_ASIDES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", f"{__package__}.recorder")
+_ASIDES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "dpfast.runners.graphs.recorder")
 _SETTERS = frozenset({"seed", "manual_seed", "set_state", "set_offset", "graphsafe_set_state"})
 _BY_CODE = {
     Tensor.register_hook.__code__: _HOOKS,

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from .forms import is_constant
+import torch
+
+from .. import tree
 
 MISSING: Any = object()
+_CONSTANTS = (torch.device, torch.layout, torch.memory_format, enum.Enum, range, type(...))
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a value is immutable, and its `repr` says all about it. Equality would take 1, 1.0 and True for one."""
+    if type(value) is tuple:
+        return all(map(is_constant, value))
+    return type(value) in tree.ATOMS or issubclass(type(value), _CONSTANTS)
 
 
 @dataclasses.dataclass

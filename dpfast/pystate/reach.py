@@ -19,8 +19,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import _torch, tree
-from ...replicas import ModuleSnapshot
+from .. import _torch, tree
+from ..replicas import ModuleSnapshot
 from . import kinds
 from .guards import MISSING, Guards
 from .refusal import Refusal
@@ -32,10 +32,19 @@ _HOOKS = (_torch.FORWARD_PRE_HOOKS, _torch.FORWARD_HOOKS, _torch.BACKWARD_PRE_HO
 
 
 class Reach:
-    """One walk. `refusal` is set if the code reads something that cannot be guarded."""
+    """One walk, which fills `guards`. `roots` are further objects to start from, by name.
 
-    def __init__(self, snapshot: ModuleSnapshot, trace: Trace) -> None:
-        self.guards = Guards()
+    `refusal` is set if the code reads something that cannot be guarded. The rest is walked all the same.
+    """
+
+    def __init__(
+        self,
+        snapshot: ModuleSnapshot,
+        trace: Trace,
+        guards: Guards | None = None,
+        roots: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.guards = Guards() if guards is None else guards
         self.refusal: Refusal | None = None
         self.generators: dict[str, Callable[[], Any]] = {}  # their states count only while forward runs
         self._trace, self._modules = trace, set(snapshot.ids)
@@ -45,6 +54,8 @@ class Reach:
         self._queue: collections.deque[tuple[Any, str, bool]] = collections.deque()
         self._add(snapshot.root, "self", True)
         self._drain()  # first, so that messages name things by their path from the module
+        for name, root in (roots or {}).items():
+            self._add(root, name, True)
         for code, spaces in trace.globals.items():
             for space in spaces.values():
                 self._globals(code, space)

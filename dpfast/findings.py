@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
 
+from . import forks
 from .errors import warn
 
 
@@ -34,7 +34,7 @@ def listing(names: Iterable[object], limit: int = 4) -> str:
 
 
 _announced: weakref.WeakValueDictionary[str, FindingLog] = weakref.WeakValueDictionary()
-_writing = threading.RLock()  # lanes and autograd's threads report too, and logs share `_announced`
+_writing = forks.lock()  # lanes and autograd's threads report too, and logs share `_announced`
 
 
 class FindingLog:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch.torch_version import TorchVersion
 
+from .. import forks
 from ..errors import warn
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 FEATURES: list[Feature] = []
-_warning = threading.RLock()
+_warning = forks.lock()
 
 
 class Feature:
@@ -39,7 +39,7 @@ class Feature:
         self.warned = False
         FEATURES.append(self)
 
-    @functools.cached_property
+    @forks.cached_property
     def fault(self) -> str | None:
         """What is wrong with the APIs in this release, if anything."""
         for api in self.apis:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,13 +12,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .. import forks
 from .autograd import backward_id
 from .fallback import Feature, private
 
 _T = TypeVar("_T", bound=Tensor)
 _C: Any = torch._C
 _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
-_registering = threading.Lock()
+_registering = forks.lock()
 
 _REFUSAL = (
     "This dpfast.ShardedTensor has its rows on several devices, so it has no address for C++ code to read. "

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _torch, forks
 from ..findings import FindingLog
 from ..options import Options
 from ..plan import Plan
@@ -47,7 +46,7 @@ class History:
 
     def __init__(self, options: Options, findings: FindingLog) -> None:
         self.findings = findings
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self.restart(options)
 
     def restart(self, options: Options) -> None:

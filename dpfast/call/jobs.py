@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import threading
 import time
 from collections.abc import Sequence
 
-from .. import plan
+from .. import forks, plan
 from ..inputs import Shard
 from ..lanes import Job
 from ..outputs import ShardOutput
@@ -38,7 +37,7 @@ class _Relay:
     """Starts each lane when the one before it has ended, or after a while: the model may make its lanes meet."""
 
     def __init__(self, seats: int) -> None:
-        self._ended = [threading.Event() for _ in range(seats)]
+        self._ended = [forks.event() for _ in range(seats)]
         self._deadline = time.monotonic() + _PATIENCE
 
     def run(self, seat: int, run: functools.partial[list[ShardOutput]]) -> list[ShardOutput]:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from .. import _torch
+from .. import _torch, forks
 from ..lanes import FREE_THREADED, shared_pool
 from ..plan import current_lane
 
-_lock = threading.RLock()
+_lock = forks.lock()
 _used: set[int] = set()  # GPUs that have had a lane with gradients on
 _unvisited: set[int] = set()  # those whose autograd thread may hold garbage
 _last_backward = -1

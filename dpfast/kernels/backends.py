@@ -6,13 +6,13 @@ import contextlib
 import importlib
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from .. import forks
 from ..errors import warn
 from . import selfcheck, torch_forms
 
@@ -23,7 +23,7 @@ _IF_ABSENT = {
     "triton": "Triton is not installed",
 }
 
-_lock = threading.RLock()
+_lock = forks.lock()
 _override: str | None = None  # set by use()
 _faults: dict[str, str] = {}  # why a backend cannot be used
 _passed: set[tuple[str, tuple[int, int]]] = set()  # a binary can hold code for one architecture and not another

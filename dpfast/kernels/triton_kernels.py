@@ -6,13 +6,13 @@ stride over the tiles. Block sizes are fixed, because Triton's autotuner is not 
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from .. import forks
 from . import shared
 
 TILE = 1024  # units, elements or words that a program handles at once
@@ -22,7 +22,7 @@ WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _TILE = tl.constexpr(TILE)
 _STEP, _LENGTH = tl.constexpr(shared.HASH_STEP), tl.constexpr(shared.HASH_LENGTH)
 _MIX_A, _MIX_B = map(tl.constexpr, shared.HASH_MIX)
-_lock = threading.Lock()  # lanes launch from several threads; Triton's compile cache and interpreter expect one
+_lock = forks.lock()  # lanes launch from several threads; Triton's compile cache and interpreter expect one
 
 
 def launch(kernel: Any, device: torch.device, tiles: int, overlap: bool, *arguments: object) -> None:

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from .. import forks
+
 
 class Abandoned(BaseException):
     """Unwinds a lane because another has failed. Not an Exception, so that forward does not catch it."""
@@ -17,12 +19,13 @@ class LaneBarrier:
 
     def __init__(self, groups: Sequence[Hashable]) -> None:
         self._earlier = [[i for i in range(seat) if groups[i] == group] for seat, group in enumerate(groups)]
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(forks.lock())
         self._arrivals: list[float] = [0] * len(groups)  # each seat's meetings so far; infinite once it has left
         self._offers: list[Any] = [None] * len(groups)
         self._held = 0
         self._answers: list[Any] = []
         self._abandoned = False
+        forks.in_child(self, LaneBarrier.abandon)
 
     def enter(self, seat: int) -> None:
         self._wait(lambda: self._has_turn(seat))

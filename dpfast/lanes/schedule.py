@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch
+from .. import _torch, forks
 from ..errors import free_frames
 from ..plan import Lane
 from .barrier import Abandoned, LaneBarrier
@@ -57,7 +57,7 @@ class Schedule:
         try:
             for seats in others:
                 task = functools.partial(contextvars.copy_context().run, _work, jobs, seats, outcomes, barrier, modes)
-                done = threading.Event()
+                done = forks.event()
                 self._pool.start(jobs[seats[0]].lane.device, task, done)
                 self._running.append(done)
             _work(jobs, own, outcomes, barrier, None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextvars
-import os
 import queue
 import sysconfig
 import threading
@@ -13,6 +12,8 @@ import weakref
 from collections.abc import Callable
 
 import torch
+
+from .. import forks
 
 # In such a build, even with the GIL on, an object that another thread drops is freed only when its maker next runs.
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
@@ -25,10 +26,11 @@ class Pool:
     """The threads. Each keeps to one device, where torch gives it cuBLAS and cuDNN handles and plans of its own."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._idle: dict[torch.device, list[_Inbox]] = collections.defaultdict(list)
         self._threads: list[tuple[threading.Thread, _Inbox]] = []
         weakref.finalize(self, _stop, self._threads)  # also at exit: a daemon thread inside an op would abort
+        forks.in_child(self, Pool._forget_threads)
 
     def start(self, device: torch.device, task: Callable[[], None], done: threading.Event) -> None:
         """Run `task`, which must not raise, on an idle thread or a new one. So no task ever waits behind another."""
@@ -46,14 +48,15 @@ class Pool:
     def wake(self) -> None:
         """Let the idle threads free what they made and others have dropped, such as the last call's activations."""
         with self._lock:
-            messages = [(inbox, threading.Event()) for idle in self._idle.values() for inbox in tuple(idle)]
+            messages = [(inbox, forks.event()) for idle in self._idle.values() for inbox in tuple(idle)]
             for inbox, done in messages:
                 inbox.put((None, done))
         for _, done in messages:
             done.wait(1)  # a finalizer that runs there may need a lock that the caller holds
 
     def _forget_threads(self) -> None:
-        self._lock = threading.Lock()
+        for _, inbox in self._threads:  # if forward forked, the child is one of them, and ends with its lane
+            inbox.put(None)
         self._idle.clear()
         self._threads.clear()
 
@@ -88,20 +91,9 @@ def _stop(threads: list[tuple[threading.Thread, _Inbox]]) -> None:
 
 
 _pools: weakref.WeakValueDictionary[str, Pool] = weakref.WeakValueDictionary()
-_sharing = threading.RLock()
+_sharing = forks.lock()
 
 
 def shared_pool() -> Pool:
     with _sharing:
         return _pools.get("shared") or _pools.setdefault("shared", Pool())
-
-
-def _after_fork() -> None:
-    global _sharing
-    _sharing = threading.RLock()
-    for pool in _pools.values():
-        pool._forget_threads()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

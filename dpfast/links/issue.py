@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import threading
 import weakref
 from collections.abc import Sequence
 from types import ModuleType
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch, kernels
+from .. import _torch, forks, kernels
 from ..devices import CPU
 from ..kernels.shared import SCALARS, block_budget
 from . import streams
@@ -24,7 +23,7 @@ from .route import Route
 from .steps import Copy, Hash, Mend, Pack, Queue, Record, Ring, Schedule, Send, Sum, Wait
 
 _stream_handle, _event_handle = operator.attrgetter("cuda_stream"), operator.attrgetter("cuda_event")
-_one_at_a_time = threading.RLock()  # schedules share rings and events, so the steps of two must not interleave
+_one_at_a_time = forks.lock()  # schedules share rings and events, so the steps of two must not interleave
 _scratch: weakref.WeakValueDictionary[torch.device, Tensor] = weakref.WeakValueDictionary()
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal
 
 import torch
 
-from .. import kernels
+from .. import forks, kernels
 from ..devices import CPU
 from ..errors import warn
 from . import streams
@@ -59,7 +58,7 @@ class Route:
     def __init__(self, peer_access: bool = True) -> None:
         self.peer_access = peer_access
         self.traffic: collections.Counter[Link] = collections.Counter()
-        self._counting = threading.Lock()
+        self._counting = forks.lock()
         self._waits: contextlib.ExitStack | None = None
 
     def __reduce__(self) -> tuple[type[Route], tuple[bool]]:

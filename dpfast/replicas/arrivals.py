@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +14,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import _torch
+from .. import _torch, forks
 from ..links import streams
 from .snapshot import ModuleSnapshot
 
@@ -40,7 +39,7 @@ class Departure:
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.send: Callable[[], object] | None = None
         self._streams = streams.current(devices)  # after Ctrl-C, others may be current
-        self._lock, self._has_tried = threading.Lock(), False
+        self._lock, self._has_tried = forks.lock(), False
 
     def __call__(self) -> None:
         with self._lock:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import copy
 import operator
-import threading
 from collections.abc import Callable
 from typing import Any
 
-from .. import tree
+from .. import forks, tree
 
 _MISSING = object()
-_writing = threading.Lock()
+_writing = forks.lock()
 
 
 def entries(container: Any) -> dict[Any, Any]:

@@ -11,7 +11,6 @@ stream wait for every gradient of every lane.
 from __future__ import annotations
 
 import collections
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _torch, kernels
+from .. import _torch, forks, kernels
 from ..links import Route, place, streams
 from ..links.flats import Spec, Tiling
 from ..links.transfer import Cut, scatter_many
@@ -105,7 +104,7 @@ class Reduction:
         self._packs: list[weakref.ref[Any]] = []
         self._passes: dict[int, _Pass] = {}
         self._is_shared = self._has_run = False
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
 
     def admit(self, call: Call) -> bool:
         """Serve a further call too, if no backward has begun."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .. import _torch, kernels
+from .. import _torch, forks, kernels
 from ..links import Route, issue, streams
 from ..links.flats import Spec
 from ..plan import Lane
@@ -27,7 +26,7 @@ from .doubts import CHEAP_BYTES, Doubts, Part, Side
 from .shipping import Held, Shipment, plan_shipping
 
 _mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
-_lock = threading.RLock()  # for `_mirrors`, and each one's `stepped`
+_lock = forks.lock()  # for `_mirrors`, and each one's `stepped`
 
 
 def all_mirrors() -> list[Mirror]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, sharded, tree
+from .. import _torch, forks, sharded, tree
 from .._torch import BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
 from .bindings import Binder, Inert
 from .swaps import Binding
@@ -179,13 +179,13 @@ class ModuleSnapshot:
         named = name in self.binder.captured.get(self.ids[index], ())
         return named and not any(name in self.states[index][kind] for kind in (PARAMETERS, BUFFERS, CHILDREN))
 
-    @functools.cached_property
+    @forks.cached_property
     def form(self) -> tuple[int, ...]:
         """Changes when modules or weights come or go, when hooks do, and with `train()` and `eval()`."""
         training = sum(getattr(module, "training", True) for module in self.modules)  # a frozen one has no flag
         return hash(tuple(self.ids)), self.bounds.buffers, len(self.hooked), training
 
-    @functools.cached_property
+    @forks.cached_property
     def names(self) -> list[str]:
         """The dotted name of each module."""
         by_id = {id(module): name for name, module in self.root.named_modules()}

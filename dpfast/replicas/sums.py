@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, forks
 from ..links import Route, collectives, issue, streams
 from ..links.builder import Builder
 from ..links.steps import Schedule
@@ -46,7 +45,7 @@ class _Loan:
 
 
 _loans: weakref.WeakValueDictionary[tuple[int, torch.device], _Loan] = weakref.WeakValueDictionary()
-_lending = threading.Lock()
+_lending = forks.lock()
 
 
 def _loan_for(device: torch.device) -> _Loan:

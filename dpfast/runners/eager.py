@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from .. import tree
+from .. import forks, tree
 from ..inputs import Arguments, Delivery, Shard
 from ..lanes import LaneBarrier, Modes
 from ..lanes.randomness import is_generator
@@ -43,7 +42,7 @@ class Task:
             output = tree.mapped(output, lambda x: x.clone() if isinstance(x, Tensor) and id(x) not in given else x)
         return ShardOutput(shard.lane, output, caches, self.shared_ids(shard), borrowed)
 
-    @functools.cached_property
+    @forks.cached_property
     def generators(self) -> list[Any]:
         """The random generators among the arguments and the module's attributes, which all lanes share."""
         given = (value for _, value in (*self.arguments.opened, *self.arguments.passed))

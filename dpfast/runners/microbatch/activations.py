@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from ... import _torch
+from ... import _torch, forks
 
 _R = TypeVar("_R")
 
@@ -45,7 +44,7 @@ class Activations:
         self._recompute = recompute
         self._slots: list[weakref.ref[_Slot]] = []
         self._running = False
-        self._lock = threading.RLock()  # a forward with steps on the CPU is differentiated by two threads
+        self._lock = forks.lock()  # a forward with steps on the CPU is differentiated by two threads
 
     def record(self, forward: Callable[[], _R]) -> _R:
         self._running = True

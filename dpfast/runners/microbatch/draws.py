@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
+from ... import forks
 from ...lanes.randomness import RandomState
 
 _HOST_MOVES = "host moves"
 
 # The host's generators belong to the whole process. Only a forward that may draw from them takes turns on this.
-_host_turn = threading.RLock()
+_host_turn = forks.lock()
 
 
 class Draws:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ... import _torch, kernels
+from ... import _torch, forks, kernels
 from ...replicas import ModuleSnapshot
 
 _SMALL = 1 << 16  # elements. A smaller buffer is copied without asking whether it has changed
@@ -39,7 +38,7 @@ class LaneTensors:
         self._hashes.append(self._fingerprint(self._weights))
         self._versions = self._read_versions()
 
-    @functools.cached_property
+    @forks.cached_property
     def written(self) -> list[int]:
         """The weights that forward has written to. They are too large to copy beforehand."""
         before, after = torch.stack(self._hashes).tolist()

@@ -205,6 +205,8 @@ def _node(value: Any) -> Node | None:
 
 def _container(value: Any) -> Node | None:
     cls = type(value)
+    if any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__):
+        return _keyed(value, Kind.CACHE, _cache_members(value), object_like)
     if isinstance(value, (PackedSequence, type, torch.nn.Module)):
         return None
     if isinstance(value, (dict, collections.UserDict)):
@@ -213,8 +215,6 @@ def _container(value: Any) -> Node | None:
         return Node(value, Kind.RECORD, value._fields, list(value), cls._make)
     if isinstance(value, Distribution):
         return _keyed(value, Kind.DISTRIBUTION, _torch.distribution_fields(value), object_like)
-    if any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__):
-        return _keyed(value, Kind.CACHE, vars(value), object_like)
     if dataclasses.is_dataclass(value):
         fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
         return _keyed(value, Kind.RECORD, getattr(value, "__dict__", {}) | fields, object_like)
@@ -231,6 +231,12 @@ def _container(value: Any) -> Node | None:
     if isinstance(value, (list, tuple, collections.UserList)):
         return Node(value, Kind.SEQUENCE, range(len(value)), list(value), cls)
     return None
+
+
+def _cache_members(cache: Any) -> dict[str, Any]:
+    """In some 4.x releases of transformers a cache is a module, with buffers and with other caches as its children."""
+    skipped = _torch.MODULE_FIELDS - {_torch.BUFFERS, _torch.CHILDREN} if isinstance(cache, torch.nn.Module) else ()
+    return {name: member for name, member in vars(cache).items() if name not in skipped}
 
 
 def _keyed(value: Any, kind: Kind, members: Mapping[Any, Any], like: Callable[..., Any]) -> Node:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -11,15 +12,30 @@ from typing import Any
 from .imports import ImportWatch
 
 
-def require_members(owner: Any, names: Iterable[str], library: str) -> None:
-    """Call this before replacing a library's private members: setting a renamed one does nothing, silently."""
+class UnknownReleaseError(RuntimeError):
+    """A library lacks a private member that dpfast would replace."""
+
+
+def require_members(owner: Any, names: Iterable[str], library: str, lowest: str = "0") -> None:
+    """Call this before replacing a library's private members: setting a renamed one does nothing, silently.
+
+    `lowest` is the first release that has them all.
+    """
     if missing := [name for name in names if not hasattr(owner, name)]:
         label = getattr(owner, "__name__", type(owner).__name__)
         version = getattr(sys.modules.get(library), "__version__", "(unknown version)")
-        raise RuntimeError(
+        later, earlier = f"Install {library} {lowest} or later.", f"Upgrade dpfast, or install an earlier {library}."
+        raise UnknownReleaseError(
             f"{label} has no {' and no '.join(missing)} in {library} {version}, so dpfast cannot work in it. "
-            f"Upgrade dpfast, or install an earlier {library}."
+            f"{later if is_before(library, lowest) else earlier}"
         )
+
+
+def is_before(library: str, release: str) -> bool:
+    """Whether the loaded library is older than `release`, which is a major and a minor number."""
+    version = getattr(sys.modules.get(library), "__version__", release)
+    own, other = ([int(number) for number in re.findall(r"\d+", text)[:2]] for text in (version, release))
+    return own < other
 
 
 def meet_libraries() -> None:

@@ -17,14 +17,14 @@ from torch import nn
 
 from ..errors import warn
 from ..inputs import signature_of
-from .guard import require_members
+from .guard import UnknownReleaseError, is_before, require_members
 from .labelled import wrap_labelled
 from .redirect import Redirect, redirected
 from .trainer_model import TrainerModel
 
 _GENERATORS = "rng_state_lanes.pth"
-_COUNTING = ("compute_loss", "_get_num_items_in_batch")  # the methods that scale by the number of GPUs
-_REPLACED = ("_train_batch_size", "_wrap_model", "model_wrapped", "_save_rng_state", "_load_rng_state", *_COUNTING)
+_LOWEST = "4.36"  # the first release of transformers that has all of these
+_REPLACED = ("_train_batch_size", "_wrap_model", "model_wrapped", "_save_rng_state", "_load_rng_state")
 _OWN_OPTIONS = ("scalars", "output_device")
 _PENDING = "_dpfast_pending"
 # Arguments of `generate` that may address rows by their place in the whole batch, or keep state of their own.
@@ -46,12 +46,13 @@ def use_in_trainer(trainer: Any, **options: Any) -> None:
 
     args._n_gpu = len(lanes)  # which sets the batch sizes
     trainer._train_batch_size = args.train_batch_size
-    vars(args)["_setup_devices"] = lanes[0]  # the cached value of args.device, otherwise always GPU 0
+    # The cached value of args.device, otherwise always GPU 0. Older releases keep it under the second name.
+    vars(args).update(dict.fromkeys(vars(args).keys() & {"_setup_devices", "__cached__setup_devices"}, lanes[0]))
     if lanes[0].index:  # accelerate would put each batch on GPU 0
         trainer.accelerator.device_placement = False
     trainer._wrap_model = _Wrapping(trainer, options)
     trainer.model_wrapped = trainer._wrap_model(trainer.model)
-    for name in _COUNTING:
+    for name in _counting_methods():
         setattr(trainer, name, _as_one_device(args, getattr(trainer, name)))
     if getattr(args, "predict_with_generate", None) is not None:
         trainer.prediction_step = functools.partial(_generating_on_lanes, trainer, trainer.prediction_step)
@@ -92,9 +93,24 @@ def starting(
         if is_outermost and _obstacle(trainer) is None:
             options = {name: value for name, value in options_of(trainer.model).items() if name not in _OWN_OPTIONS}
             if trainer.args.n_gpu > 1 or "device_ids" in options:
-                (adapt or use_in_trainer)(trainer, **options)
+                (adapt or _use_where_possible)(trainer, **options)
 
     return constructor
+
+
+def _use_where_possible(trainer: Any, **options: Any) -> None:
+    """A Trainer that is left alone builds an `nn.DataParallel`, which under a patch is dpfast's too."""
+    try:
+        use_in_trainer(trainer, **options)
+    except UnknownReleaseError as error:
+        warn(f"{error} Until then the Trainer averages the GPUs' losses, as it does for nn.DataParallel.")
+
+
+def _counting_methods() -> tuple[str, ...]:
+    """The Trainer's methods that scale by the number of GPUs."""
+    if is_before("transformers", "4.46"):
+        return ("compute_loss",)
+    return "compute_loss", "get_batch_samples" if is_before("transformers", "4.57") else "_get_num_items_in_batch"
 
 
 class _Wrapping:
@@ -127,7 +143,7 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
     library = sys.modules.get("transformers.trainer")
     if library is None or not isinstance(trainer, library.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not a {type(trainer).__name__}.")
-    require_members(trainer, _REPLACED, "transformers")
+    require_members(trainer, (*_REPLACED, *_counting_methods()), "transformers", _LOWEST)
     require_members(trainer.args, ("_setup_devices", "_n_gpu"), "transformers")
     require_members(trainer.accelerator, ("device_placement",), "accelerate")
     for name in _OWN_OPTIONS:
@@ -142,7 +158,9 @@ def _check(trainer: Any, options: dict[str, Any]) -> None:
 
 def _obstacle(trainer: Any) -> str | None:
     """Where the Trainer would not use `nn.DataParallel` either."""
-    if trainer.args.world_size > 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+    if trainer.args.world_size > 1 or any(
+        getattr(trainer, f"is_{way}_enabled", False) for way in ("deepspeed", "fsdp")
+    ):
         return (
             "trainer is set up for several processes, where it gives each one GPU. Start the script with plain python, "
             "without DeepSpeed or FSDP, or leave out use_in_trainer."

@@ -438,6 +438,22 @@ def test_renamed_private_member_is_refused_by_name(make, monkeypatch, name):
     assert trainer.model_wrapped is trainer.model
 
 
+@pytest.mark.cuda
+def test_under_a_patch_a_trainer_that_is_too_old_trains_as_with_nn_data_parallel(make, monkeypatch):
+    model, data = models.bert(), models.rows(torch.cuda.device_count() * 3 - 1, lambda row: {"labels": row % 2})
+    args = make(model, data, None, batch=3).args
+    args._n_gpu = torch.cuda.device_count()
+    monkeypatch.delattr(hf.Trainer, "_save_rng_state")
+    monkeypatch.setattr(hf, "__version__", "4.30.2")
+    (stock := hf.Trainer(copy.deepcopy(model), args, train_dataset=data)).train()
+    with dpfast.patch():
+        with pytest.warns(dpfast.DpfastWarning, match=r"Install transformers 4\.36 or later"):
+            ours = hf.Trainer(copy.deepcopy(model), args, train_dataset=data)
+        ours.train()
+    assert isinstance(ours.model_wrapped, dpfast.FastDataParallel)
+    assert_close((losses(ours), ours.model.state_dict()), (losses(stock), stock.model.state_dict()))
+
+
 def test_what_cannot_be_replicated_is_refused(make):
     with pytest.raises(TypeError, match=r"must be a transformers\.Trainer"):
         use_in_trainer(models.bert())

@@ -1,0 +1,131 @@
+"""What a rule is asked, and what it answers."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Cut(NamedTuple):
+    """The axis is `outer` blocks, each with all the rows in order: 1 for `view(B * T)`, and T for `view(T * B)`.
+
+    A row takes the same whole number of entries in each block.
+    """
+
+    axis: int
+    outer: int = 1
+
+
+class Pool(enum.Enum):
+    """How the shards' results make the whole batch's, if they have no rows."""
+
+    SUM = "sum"
+    MEAN = "mean"  # weighted by the shards' rows
+    MAX = "max"
+    MIN = "min"
+    OWN = "own"  # each shard keeps its own and gets it back as an operand, as with BatchNorm's saved statistics
+
+
+Place = Cut | int | None  # a bare axis has the lead's `outer`
+Scaled = tuple[tuple[str, int | None], ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """How one call of an op runs shard by shard. It holds no tensor but `numbers`.
+
+    Attributes:
+        operands: The cut that each operand must have, or None if each shard takes it whole.
+        results: Those of the results. The last stands for all further ones, and a negative axis counts from the end.
+        scaled: The arguments that are in proportion to the rows, each as its name and, in a list, its position.
+        numbers: An index that must count from 0 to its length, and that each shard counts from 0 again.
+    """
+
+    operands: list[Cut | None]
+    results: tuple[Cut | Pool, ...]
+    scaled: Scaled = ()
+    numbers: Tensor | None = None
+
+    def result(self, position: int, rank: int) -> Cut | Pool:
+        """Of the tensor at `position` among the results, with lists laid flat, which has `rank` axes."""
+        found = self.results[min(position, len(self.results) - 1)]
+        if isinstance(found, Pool):
+            return found
+        # Kernels return a number or an empty vector in place of a result that was not asked for.
+        return Cut(found.axis % rank, found.outer) if -rank <= found.axis < rank else Pool.OWN
+
+
+class Call(NamedTuple):
+    """An op's arguments, and the operand whose rows are followed: `lead`, which is called `role`."""
+
+    name: str
+    args: Mapping[str, Any]
+    operands: Sequence[tuple[str, Tensor]]
+    position: int  # of the lead among the operands
+    role: str
+    lead: Tensor
+    axis: int
+    outer: int
+    rows: int
+    cut_of: Callable[[Tensor], Cut | None]
+
+    @property
+    def length(self) -> int:
+        """The entries on the axis of the rows."""
+        return self.lead.shape[self.axis]
+
+    @property
+    def back(self) -> int:
+        """The axis of the rows, counted from the end."""
+        return self.axis - self.lead.ndim
+
+    def layout(
+        self,
+        places: Mapping[str, Place] | Iterable[Place],
+        *results: Cut | Pool | int,
+        scaled: Scaled = (),
+        numbers: Tensor | None = None,
+    ) -> Layout:
+        """`places` has one entry for each operand, or names those that have rows. An axis may be negative."""
+        if isinstance(places, Mapping):
+            places = [places.get(name) for name, _ in self.operands]
+        cuts = [
+            Cut(place + tensor.ndim * (place < 0), self.outer) if isinstance(place, int) else place
+            for place, (_, tensor) in zip(places, self.operands, strict=True)
+        ]
+        found = tuple(Cut(result, self.outer) if isinstance(result, int) else result for result in results)
+        return Layout(cuts, found, scaled, numbers)
+
+    def beside(self, tensor: Tensor, back: int) -> int | None:
+        """The axis `back` of an operand that is broadcast, or None if it is repeated for all rows."""
+        axis = tensor.ndim + back
+        if axis < 0 or (tensor.shape[axis] == 1 and self.cut_of(tensor) != (axis, self.outer)):
+            return None
+        require(tensor.shape[axis] == self.length)  # one row would broadcast, where the whole batch does not
+        return axis
+
+
+Rule = Callable[[Call], Layout]
+
+
+class MixesRows(Exception):
+    """The rule does not cover this call."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise MixesRows
+
+
+def axis_of(dim: int, rank: int) -> int:
+    require(-rank <= dim < rank)
+    return dim % rank
+
+
+def axes_of(dims: int | Sequence[int] | None, rank: int) -> set[int]:
+    """Of a `dim` argument for which none at all means all."""
+    return {axis_of(dim, rank) for dim in ([dims] if isinstance(dims, int) else dims or range(rank))}

@@ -9,17 +9,21 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from . import _torch
-from .links import Route, place
+from .errors import free_frames
+from .links import Route, place, streams
 from .links.manifest import SMALL
 from .links.parcels import Underway, start_move
 from .replicas.holdings import borrow
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(slots=True)
@@ -34,8 +38,29 @@ class Slice:
     weights: Tensor | None = None  # on the owner, or None while they must still be sent
 
 
+def recovering(function: _F) -> _F:
+    """However `function` is cut short, no copy is left unawaited, and the caller has its device, streams and modes."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        own, grad = list(map(_torch.current_stream, gpus)), torch.is_grad_enabled()
+        device = _torch.current_device() if gpus else -1
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if gpus:  # one that has no memory in use took no part, and must not get a context now
+                streams.recover([stream for stream in own if torch.cuda.memory_reserved(stream.device)], device)
+            if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, Exception):
+                free_frames(error)  # they hold scratch memory, and may hold an `inference_mode` that was never left
+            torch.set_grad_enabled(grad)
+            raise
+
+    return call  # type: ignore[return-value]
+
+
 def run(slices: Sequence[Slice], round_bytes: int, step: Callable[[Sequence[Slice]], None], route: Route) -> None:
-    """`step` updates the `weights` of a round's slices. No two slices may share memory."""
+    """`step` updates the `weights` of a round's slices. No two slices may overlap."""
     _find_weights(slices, route)
     rounds = _rounds(slices, round_bytes)
     underway: collections.deque[Underway] = collections.deque()

@@ -198,12 +198,36 @@ def test_changes_between_steps_are_seen_and_a_step_is_seen_by_autograd():
     assert_same(*optimizers)
 
 
-def test_parameters_that_share_memory_get_both_updates():
-    def make():
-        first = parameters()[0]
-        return [first, nn.Parameter(first.data)]
+SHARING = {
+    "all of it": lambda base: [base, base],
+    "some rows": lambda base: [base[:30], base[10:]],
+    "inside another": lambda base: [base[20:22], base, base[30:]],
+    "transposed": lambda base: [base[1:].t(), base],
+    "columns": lambda base: [base[:, :30], base[:, 20:]],
+    "none of it": lambda base: [base[:20], base[20:]],
+}
 
-    optimizers = pair(optim.SGD, make=make, lr=0.1, momentum=0.5, foreach=False)
+
+@pytest.mark.parametrize("views", SHARING)
+@pytest.mark.parametrize("foreach", [False, True])
+def test_parameters_that_share_memory_get_the_plain_result(views, foreach):
+    def make():
+        base, other, *_ = parameters()
+        return [*map(nn.Parameter, SHARING[views](base.data)), other]
+
+    optimizers = pair(optim.AdamW, make=make, lr=0.1, weight_decay=0.5, foreach=foreach)
+    for optimizer in optimizers:
+        train(optimizer, range(3))
+        optimizer.load_state_dict(optimizer.state_dict())
+        train(optimizer, [3, 4, 0])
+    assert_same(*optimizers)
+    params = optimizers[0].param_groups[0]["params"]
+    assert [optimizers[0].state.is_joined(params[i]) for i in (0, -1)] == [views != "none of it", False]
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_is_stepped_twice():
+    optimizers = pair(optim.Adam, make=lambda: parameters()[:1] * 2, lr=0.1, foreach=False)
     for optimizer in optimizers:
         train(optimizer, range(3))
     assert_same(*optimizers)
@@ -259,6 +283,7 @@ def test_other_optimizers_are_refused_by_name(cls):
         ({"optimizer_class": "adam"}, TypeError, "optimizer_class must be a class"),
         ({"devices": []}, ValueError, "devices is empty"),
         ({"devices": [99]}, ValueError, "devices has 99"),
+        ({"peer_access": "no"}, TypeError, "peer_access must be True or False"),
         ({"lr": -1}, ValueError, "Invalid learning rate"),
         ({"momentum": 0.9}, TypeError, "momentum"),
         ({"differentiable": True}, ValueError, "differentiable is True"),
@@ -300,6 +325,25 @@ def test_without_working_peer_links(peer_access):
         assert_same(*optimizers)
     finally:
         probe.cache_clear()
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("told", ["optimizer", "wrapper"])
+def test_with_peer_access_off_no_link_is_probed_or_used(told):
+    model, bare = oracle.pair(oracle.mlp(64), peer_access=told != "wrapper")
+    sharded = ShardedOptimizer(model.parameters(), optim.Adam, devices=lanes(4), peer_access=told != "optimizer")
+    x = oracle.randn(8, 64)
+    for net, optimizer in ((bare, optim.Adam(bare.parameters())), (model, sharded)):
+        net(x).sin().sum().backward()
+        probes = probe.cache_info()
+        with vgpu.trace() as trace:
+            optimizer.step()
+            optimizer.state[next(net.parameters())]["exp_avg"].zero_()
+            optimizer.step()
+    assert probe.cache_info() == probes
+    assert [trace.total(f"bytes {link}") for link in ("0>1", "1>0")] == [0, 0]
+    assert trace.total("bytes host>1") > 0
+    torch.testing.assert_close(model.module.state_dict(), bare.state_dict())
 
 
 @pytest.mark.virtual
@@ -357,7 +401,7 @@ def test_owners_step_on_their_lanes_copies_unless_those_are_stale_or_in_use(medd
                 optimizer.step()
             del waiting
     torch.testing.assert_close(model.module.state_dict(), bare.state_dict())
-    away = sum(shard.nbytes for entry in sharded.state.values() for shard in entry["shards"] if shard.owner)
+    away = sum(shard.nbytes for shards in sharded.state.shards.values() for shard in shards if shard.owner)
     assert trace.total("host_syncs") == (peer_access == "off" and meddling != "waiting graph")
     if meddling is None:  # the gradients alone
         assert trace.total("bytes 0>") == pytest.approx(away, abs=1024)
@@ -371,4 +415,4 @@ def test_fused_optimizers_never_get_a_slice_with_gaps(cls):
     for optimizer in optimizers:
         train(optimizer, range(2))
     assert_same(*optimizers)
-    assert {shard.window[0] for entry in optimizers[0].state.values() for shard in entry["shards"]} == {1}
+    assert {shard.window[0] for shards in optimizers[0].state.shards.values() for shard in shards} == {1}

@@ -52,6 +52,11 @@ def borrow(wanted: Sequence[tuple[Tensor, Tensor, torch.device]], route: Route) 
     return lent
 
 
+def forbids_peers(params: Sequence[Tensor]) -> bool:
+    """Whether a wrapper has sent any of these with `peer_access=False`."""
+    return any(not mirror.peer_access and not set(map(id, params)).isdisjoint(mirror.ids) for mirror in all_mirrors())
+
+
 def _idle_copies(params: Sequence[Tensor]) -> dict[tuple[int, torch.device], _Holding]:
     """By a parameter's id and a device: a copy of its form that no graph holds, ready on the current stream."""
     forms = {id(param): (param.dtype, param.shape, param.stride()) for param in params}

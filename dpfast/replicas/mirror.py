@@ -57,6 +57,7 @@ class Mirror:
         self.ids: list[int] = []
         self.stepped: set[int] = set()
         self.doubts = Doubts([])
+        self.peer_access = True  # as in the last call
         self._parameters: set[int] = set()
         self._trained: dict[int, int] = {}  # the bytes of each parameter that needs gradients
         self._trained_bytes = 0
@@ -95,6 +96,7 @@ class Mirror:
 
         Returns what each lane must wait for, by its index. The first lane waits until its tensors have been read.
         """
+        self.peer_access = route.peer_access
         for lane in () if self._stamps else lanes:  # the host waits for the probes now, and not in some later call
             route.can_read(lane.device, tensors[0].device)
         changed = self._known_changes(tensors)

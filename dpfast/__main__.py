@@ -5,20 +5,22 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .checking.doctor import examine
 from .scripts import Patch
-from .scripts.audit import audit
-from .scripts.program import Program
+from .scripts.audit import audit, audit_here
+from .scripts.program import NoProgramError, Program
 from .scripts.settings import Settings
 from .scripts.summary import run
+from .scripts.supervisor import supervise
 
 _COMMANDS = {
-    "run": (run, "run a script with dpfast in place of nn.DataParallel"),
-    "check": (audit, "run a script up to its first optimizer step, and exit with 1 if a split changes its results"),
+    "run": "run a script with dpfast in place of nn.DataParallel",
+    "check": "run a script up to its first optimizer step, and exit with 1 if a split changes its results",
 }
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -30,11 +32,14 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
-def main(argv: Sequence[str], undo: contextlib.ExitStack) -> int:
-    """Returns the exit status. The patch outlasts the script's last line, for its threads, until `undo` is closed."""
-    parser = _Parser(prog="python -m dpfast")
+def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = False) -> int:
+    """Returns the exit status. The patch outlasts the script's last line, for its threads, until `undo` is closed.
+
+    `supervised` gives `check` a process of its own, as the command does.
+    """
+    parser = _Parser(prog="dpfast")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, (_, summary) in _COMMANDS.items():
+    for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument(
             "--option",
@@ -45,6 +50,9 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack) -> int:
         )
         command.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
         command.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
+    commands.choices["check"].add_argument(
+        "--trust-programs", action="store_true", help="let the script start programs whose writes cannot be guarded"
+    )
     commands.add_parser("doctor", help="show the devices, their links and the kernels, and try a split")
     given = parser.parse_args(argv)
     if given.command == "doctor":
@@ -56,10 +64,15 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack) -> int:
     try:
         program = Program(words[0], words[1:], given.is_module)
         undo.enter_context(Patch(_settings(given.option, checking=given.command == "check")))
-        program.check_module()
     except (TypeError, ValueError) as error:
         fail(str(error))
-    return _COMMANDS[given.command][0](program, undo)
+    if given.command == "check":
+        work = functools.partial(audit, program, undo)
+        return supervise(work, argv, given.trust_programs) if supervised else audit_here(program)
+    try:
+        return run(program, undo)
+    except NoProgramError as error:
+        fail(str(error))
 
 
 def _doctor() -> int:
@@ -91,4 +104,4 @@ def _value(text: str) -> Any:
 
 if __name__ == "__main__":
     _until_exit = contextlib.ExitStack()
-    sys.exit(main(sys.argv[1:], _until_exit))
+    sys.exit(main(sys.argv[1:], _until_exit, supervised=True))

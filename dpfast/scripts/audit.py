@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import shlex
+import sys
+import tempfile
 import textwrap
 import traceback
 import warnings
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..checking import Check, check_call
 from ..errors import DpfastWarning
@@ -19,12 +24,16 @@ from ..integrations import losses
 from ..integrations.labelled import LaneModel
 from ..wrapper import FastDataParallel
 from . import stand_in
-from .program import Program
-from .rehearsal import Stop, rehearse
+from .overlay import Overlay
+from .program import NoProgramError, Program
+from .redirects import redirect
+from .rehearsal import pretend_several_gpus
 from .settings import class_name
+from .supervisor import UNCHECKED, Sandbox
 from .watching import say, unused_options, users_module, watch
+from .writers import Writers
 
-SOUND, DIFFERS, UNCHECKED = 0, 1, 2
+SOUND, DIFFERS = 0, 1
 _LANES, _ROWS = 4, 16
 
 
@@ -67,28 +76,71 @@ class _Auditor:
             model.device_ids = model.device_ids[:1]
 
 
-def audit(program: Program, undo: contextlib.ExitStack) -> int:
-    auditor = _Auditor()
+class _Stop(BaseException):
+    """Ends a script that is checked in the caller's own process, also through its `except Exception`."""
+
+
+def audit_here(program: Program) -> int:
+    """Without a supervisor: only Python's own writes are redirected, and the script is stopped by an exception."""
+    statuses = []
+
+    def leave(status: int) -> NoReturn:
+        statuses.append(status)
+        raise _Stop
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as own, contextlib.suppress(_Stop):
+        audit(program, own, Sandbox(Overlay(folder), leave))
+    return statuses[0]
+
+
+def audit(program: Program, undo: contextlib.ExitStack, sandbox: Sandbox) -> NoReturn:
+    auditor, process = _Auditor(), os.getpid()
+    notes: dict[str, None] = {}
+
+    def finish(ending: str, failed: bool = False) -> NoReturn:
+        verdicts = auditor.verdicts
+        status, conclusion = _conclusion(verdicts, failed)
+        unused = unused_options({verdict.cls for verdict in verdicts})
+        say("", *map(_text, verdicts), *notes, *unused, ending, conclusion)
+        sandbox.leave(status)
+
+    def withheld(path: str) -> None:
+        notes[f"The script did not write {path}."] = None
+        if auditor.verdicts and sys.exc_info()[1] is None:  # a save in `finally` may be on the way out of a failure
+            finish("The script was stopped at its first torch.save.")
+
+    def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        closure = kwargs.get("closure", args[-1] if len(args) > 1 else None)
+        if callable(closure):  # Lightning and L-BFGS call the model in there
+            with torch.enable_grad():
+                closure()
+        finish("The script was stopped at its first optimizer step, before any weight had changed.")
+
+    redirect(sandbox.overlay, undo)
+    Writers(sandbox.overlay, undo, lambda: bool(auditor.verdicts), withheld)
+    pretend_several_gpus(undo)
     watch(auditor, undo)
-    notes = rehearse(undo, has_begun=lambda: bool(auditor.verdicts))
+    undo.enter_context(register_optimizer_step_pre_hook(before_step))
     undo.enter_context(warnings.catch_warnings())
     warnings.simplefilter("ignore", DpfastWarning)  # the verdicts say it
     ending, failed = "The script ran to its end.", False
     try:
         program.run(undo)
-    except Stop as stop:
-        ending = f"The script was stopped at {stop}."
+    except _Stop:
+        raise
+    except NoProgramError as error:
+        say(f"dpfast check: {error}")
+        sandbox.leave(UNCHECKED)
     except SystemExit as stop:
         if failed := stop.code not in (None, 0):
             ending = f"The script gave up, with {stop.code!r}."
-    except Exception:  # noqa: BLE001 - the verdicts so far still count
-        traceback.print_exc()
+    except BaseException:  # noqa: BLE001 - the verdicts so far are still worth showing
+        say(traceback.format_exc().rstrip())
         ending, failed = "The script failed with the error above.", True
-    verdicts = auditor.verdicts
-    status, conclusion = _conclusion(verdicts, failed)
-    unused = unused_options({verdict.cls for verdict in verdicts})
-    say("", *map(_text, verdicts), *notes, *unused, ending, conclusion)
-    return status
+    if os.getpid() != process:  # a child that the script has forked
+        say()
+        os._exit(failed)
+    finish(ending, failed)
 
 
 def _text(verdict: _Verdict) -> str:
@@ -104,7 +156,7 @@ def _conclusion(verdicts: list[_Verdict], failed: bool) -> tuple[int, str]:
         mends = {(f"{cls}." if several else "") + k: v for cls, check in wrong for k, v in check.options.items()}
         flags = " ".join(f"--option {shlex.quote(f'{name}={_literal(value)}')}" for name, value in mends.items())
         advice = f" Check it again, and then run it, with: {flags}" if flags else ""
-        return DIFFERS, f"A split changes this script's results.{advice}"
+        return UNCHECKED if failed else DIFFERS, f"A split changes this script's results.{advice}"
     if not verdicts:
         return UNCHECKED, "Nothing was checked: no nn.DataParallel was called. The script may need a flag to use one."
     if failed or any(isinstance(verdict.check, str) for verdict in verdicts):

@@ -6,23 +6,23 @@ import contextlib
 import copyreg
 import functools
 import importlib
-import sys
-import threading
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from .. import forks
 from ..integrations.imports import ImportWatch
 from ..wrapper import FastDataParallel, TorchDataParallel
 from . import stand_in
+from .rebinding import is_ours, rebind
 from .settings import Settings
 
 _PAIRS = ((TorchDataParallel, stand_in.DataParallel), (torch.nn.parallel.data_parallel, stand_in.data_parallel))
 # A library's module, and the module of `integrations` whose `take_over` acts on it.
 _GLUE = {"transformers.trainer": "trainer", "trl.trainer.sft_trainer": "trl", "trl.trainer.dpo_trainer": "trl"}
-_changing = threading.RLock()
+_changing = forks.lock()
 _undo = contextlib.ExitStack()
 
 
@@ -64,29 +64,16 @@ def patch(*, by_class: Mapping[str, Mapping[str, Any]] | None = None, **options:
 
 
 def _install() -> None:
-    _rebind({id(theirs): ours for theirs, ours in _PAIRS})
-    _undo.callback(_rebind, {id(ours): theirs for theirs, ours in _PAIRS})
+    rebind(_PAIRS, _undo)
     # A wrapper from before the patch has a class that pickle can no longer find by its name.
     copyreg.pickle(TorchDataParallel, stand_in.reduced)
     _undo.callback(copyreg.dispatch_table.pop, TorchDataParallel, None)  # type: ignore[attr-defined]
     for subclass in TorchDataParallel.__subclasses__():  # these stay so: with no patch, the stand-in acts as torch's
-        if not _is_ours(subclass.__module__) and not issubclass(subclass, FastDataParallel):
+        if not is_ours(subclass.__module__) and not issubclass(subclass, FastDataParallel):
             bases = subclass.__bases__
             subclass.__bases__ = tuple(stand_in.DataParallel if base is TorchDataParallel else base for base in bases)
     for name, glue in _GLUE.items():
         _undo.callback(ImportWatch(name, functools.partial(_take_over, glue)).cancel)
-
-
-def _rebind(replacements: dict[int, Any]) -> None:
-    """In every loaded module, since `from torch.nn import DataParallel` may have run already."""
-    for name, module in sys.modules.copy().items():
-        if issubclass(type(module), ModuleType) and not _is_ours(name):
-            names = ModuleType.__getattribute__(module, "__dict__")  # a lazy module would load itself on `vars`
-            names.update({key: replacements[id(v)] for key, v in names.copy().items() if id(v) in replacements})
-
-
-def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] == __name__.partition(".")[0]
 
 
 def _take_over(glue: str, library: ModuleType) -> None:

@@ -14,6 +14,10 @@ import types
 from collections.abc import Sequence
 
 
+class NoProgramError(ValueError):
+    """The command line names no script or module."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """`name` is a script's path, or a module's name."""
@@ -24,24 +28,14 @@ class Program:
 
     def __post_init__(self) -> None:
         if not self.is_module and not os.path.isfile(self.name):
-            raise ValueError(f"There is no script {self.name!r}. Give the path of a Python file, or -m and a module.")
-
-    def check_module(self) -> None:
-        """This imports the packages above the module, so it belongs under the patch."""
-        try:
-            found = not self.is_module or importlib.util.find_spec(self.name) is not None
-        except ModuleNotFoundError as error:
-            if not f"{self.name}.".startswith(f"{error.name}."):
-                raise
-            found = False
-        if not found:
-            raise ValueError(f"There is no module {self.name!r}. Give its name as you would after python -m.")
+            raise NoProgramError(f"There is no script {self.name!r}. Give a Python file's path, or -m and a module.")
 
     def run(self, undo: contextlib.ExitStack) -> None:
         """`undo` gets what would put `sys` back. Until then the script's threads and exit handlers see their own."""
         undo.callback(setattr, sys, "argv", sys.argv)
         sys.argv = [self.name, *self.arguments]
         if self.is_module:
+            self._find_module()
             runpy.run_module(self.name, run_name="__main__", alter_sys=True)
             return
         path = os.path.abspath(self.name)
@@ -54,3 +48,12 @@ class Program:
         undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         sys.modules["__main__"] = main
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+    def _find_module(self) -> None:
+        """Level by level, so that only packages are imported: `-m train.py` must not run the module `train`."""
+        parts = self.name.split(".")
+        for depth in range(1, len(parts) + 1):
+            spec = importlib.util.find_spec(".".join(parts[:depth])) if all(parts) else None
+            if spec is None or (depth < len(parts) and spec.submodule_search_locations is None):
+                fix = "Leave out -m." if os.path.isfile(self.name) else "Give its name as you would after python -m."
+                raise NoProgramError(f"There is no module {self.name!r}. {fix}")

@@ -1,23 +1,18 @@
-"""How a script is run for `check`: as if there were several GPUs, and stopped before it trains or saves."""
+"""Makes a script under `check` wrap its model even where there is only one GPU, or none."""
 
 from __future__ import annotations
 
 import contextlib
 import dis
 import functools
-import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .rebinding import replace
 
 _LIBRARIES = ("site-packages", "dist-packages")
-
-
-class Stop(BaseException):
-    """Ends the script, also through its `except Exception`."""
 
 
 class _Several(int):
@@ -44,19 +39,8 @@ def _is_written_test() -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "COMPARE_OP"
 
 
-def rehearse(undo: contextlib.ExitStack, has_begun: Callable[[], bool]) -> list[str]:
-    """`has_begun` says whether a wrapper has been called. The list gets a line for each file that was not saved."""
-    notes: list[str] = []
-    save, count = torch.save, torch.cuda.device_count
-
-    @functools.wraps(save)
-    def save_nothing(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(f, (str, os.PathLike)):  # memory, or a file that the script has emptied already
-            save(obj, f, *args, **kwargs)
-        elif has_begun():
-            raise Stop(f"its first torch.save, before {f} was written")
-        else:
-            notes.append(f"torch.save did not write {f}.")
+def pretend_several_gpus(undo: contextlib.ExitStack) -> None:
+    count = torch.cuda.device_count
 
     @functools.wraps(count)
     def device_count() -> int:
@@ -65,16 +49,4 @@ def rehearse(undo: contextlib.ExitStack, has_begun: Callable[[], bool]) -> list[
         is_library = package in ("torch", "dpfast") or any(part in caller.f_code.co_filename for part in _LIBRARIES)
         return gpus if is_library or gpus > 1 else _Several(gpus)
 
-    undo.callback(setattr, torch, "save", save)
-    undo.callback(setattr, torch.cuda, "device_count", count)
-    torch.save, torch.cuda.device_count = save_nothing, device_count  # type: ignore[assignment]
-    undo.enter_context(register_optimizer_step_pre_hook(_stop_at_step))
-    return notes
-
-
-def _stop_at_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    closure = kwargs.get("closure", args[-1] if len(args) > 1 else None)
-    if callable(closure):  # Lightning and L-BFGS call the model in there
-        with torch.enable_grad():
-            closure()
-    raise Stop("its first optimizer step, before any weight had changed")
+    replace(torch.cuda, "device_count", device_count, undo)

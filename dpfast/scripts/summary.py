@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import textwrap
 from typing import Any
 
 from ..report import describe
 from ..wrapper import FastDataParallel
-from .program import Program
+from .program import NoProgramError, Program
 from .settings import class_name
 from .watching import say, unused_options, users_module, watch
 
@@ -32,7 +33,8 @@ def run(program: Program, undo: contextlib.ExitStack) -> int:
     try:
         program.run(undo)
     finally:
-        if os.getpid() == process:  # not in a child that the script has forked
+        # Not in a child that the script has forked.
+        if os.getpid() == process and not isinstance(sys.exc_info()[1], NoProgramError):
             say(*(f"dpfast: {line}" for line in _lines(histories)))
     return 0
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import threading
 from collections.abc import Iterator
 
-_changing = threading.RLock()
+from .. import forks
+
+_changing = forks.lock()
 _pauses: dict[object, bool] = {}  # each says whether the collector ran before the first of them
 
 

@@ -19,6 +19,11 @@ class Refusal(Exception):
         self.reason, self.fix, self.cause = reason, fix, cause or reason
 
 
+def writing(name: str) -> Refusal:
+    fix = "Keep such state in a buffer and write it in place, or return it."
+    return Refusal(f"it changes {name}, which a replay would not do again", fix, name)
+
+
 def refusal_for(error: Exception) -> Refusal:
     """A new object, since the frames of one that was raised hold the failed capture's memory."""
     if isinstance(error, Refusal):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pkgutil
 import warnings
 
 import pytest
@@ -9,10 +10,13 @@ import torch
 from torch.testing import assert_close
 
 from dpfast import DpfastWarning
+from dpfast.pystate import trace
 from tests import machine, vgpu
 from tests.wrapper.oracle import wrap
 
 EAGER_CALLS = 2  # before the first replay
+# These stand for kernels that are written in C++ on a GPU, and so run no Python there.
+trace.ASIDES.update(f"tests.vgpu.ops.{module.name}" for module in pkgutil.iter_modules([f"{vgpu.__path__[0]}/ops"]))
 
 
 def strict(*rules):

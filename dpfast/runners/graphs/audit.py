@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -22,6 +23,8 @@ class Audit:
     def __init__(self, device: torch.device, given: Iterable[Tensor], differentiated: bool) -> None:
         self.foreign: dict[int, Tensor] = {}  # from outside the run, such as globals; a graph holds their addresses
         self.launches = 0
+        self.ops: collections.Counter[str] = collections.Counter()
+        self.drops_attention = False
         self.forked = False  # whether an op ran on a stream of the module's own
         self._device, self._differentiated = device, differentiated
         self._given = set(map(_torch.storage_address, given))
@@ -71,6 +74,8 @@ class Audit:
                 self._made.add(key)
         if operator.computes:
             self.launches += 1
+            self.ops[operator.name] += 1
+            self.drops_attention |= "attention" in operator.name and bool(arguments.get("dropout_p"))
             self.forked |= streams.of(self._device) != self._stream
         return result
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,23 +17,24 @@ from ...pystate.trace import Trace
 from ...replicas import LaneWeights, Replica, ReplicaKeeper
 from ..eager import Task
 from .audit import Audit
+from .backward import Backward, Backwards, Used
 from .forms import tensors_of
 from .recorder import Recorder, capture_stream
 from .segments import INPUTS, Cutter, FirstReads, Gradients, Taps
 
 
-class Backward(NamedTuple):
-    """One captured backward pass. `seeds` take the gradients of the outputs."""
-
-    seeds: list[Tensor]
-    segments: list[tuple[torch.cuda.CUDAGraph, list[Gradients]]]
+class _WarmUp(NamedTuple):
+    reached: set[int]  # the gradient groups in use
+    forked: bool  # whether ops run on other streams
+    runs_python: bool  # whether backward runs the user's code
+    ops: collections.Counter[str]  # of forward
 
 
 class Capture:
     """The graphs, the tensors at whose addresses they work, and the autograd graph that was built while capturing.
 
-    That graph's saved tensors are the ones that a replay fills. It never runs eagerly, since some ops, such as
-    attention with dropout, save other things in a capture than outside one.
+    That graph's saved tensors are the ones that a replay fills. It runs eagerly only as a last resort, which attention
+    with dropout rules out: that saves other things in a capture than outside one.
 
     `values` are the lane's arguments, opened. `used` are the outputs that the loss is expected to use, if known.
     """
@@ -49,7 +51,6 @@ class Capture:
         self._recorder = Recorder(self.device)
         self._replicas: list[Replica] = []
         self._keeper = ReplicaKeeper({0: self._replicas})
-        self._backwards: dict[tuple[int, ...], Backward] = {}
         given = tensors_of(values)
         self.wanted = [i for i, tensor in enumerate(given) if tensor.requires_grad and torch.is_grad_enabled()]
         with torch.inference_mode(False), torch.no_grad():
@@ -60,27 +61,42 @@ class Capture:
         self._sizes = [sum(map(travelling.__getitem__, group)) for group in self._groups]
         weights.arrivals.wait_all()
         with capture_stream(self.device):
-            self.reached, forked = self._warm_up(task, tensors, values)
-            self._lanes = 0 if forked else len(task.plan.lanes)  # a graph cannot end while a stream has not rejoined it
+            warm_up = self._warm_up(task, tensors, values)
+            self.reached = warm_up.reached
+            self.backwards = Backwards(self.device, task.snapshot, trace, warm_up.runs_python)
+            self._lanes = 0 if warm_up.forked else len(task.plan.lanes)  # a graph cannot end before its forks rejoin
             self._audit = Audit(self.device, [*tensors, *self.inputs], torch.is_grad_enabled())
             self._taps = Taps(self.device, torch.is_grad_enabled())
             self.segments = self._capture_forward(task, tensors, values, travelling)
+            self.extra_ops = sorted(self._audit.ops - warm_up.ops)  # those that forward runs only in a capture
             if ends := tuple(index for index in self.ends if index in used or not used):
-                self._capture_backward(ends, trace.refusing())
+                self.backwards.add(ends, self.record_backward(ends, trace.refusing()))
 
     @property
     def foreign(self) -> list[Tensor]:
         return list(self._audit.foreign.values())
 
-    def backward(self, used: tuple[int, ...]) -> Backward:
-        """The pass from these outputs. One that was not foreseen is captured now: the warm-up has traced its code."""
-        if used not in self._backwards:
-            with capture_stream(self.device):
-                self._capture_backward(used, _without_autotuning())
-        return self._backwards[used]
+    @property
+    def can_run_eagerly(self) -> bool:
+        return not self._audit.drops_attention
 
-    def _warm_up(self, task: Task, weights: list[Tensor], values: Any) -> tuple[set[int], bool]:
-        """Let libraries set themselves up, leaving no trace. Returns the groups in use, and whether streams fork."""
+    def record_backward(self, used: Used, context: contextlib.AbstractContextManager[object]) -> Backward:
+        """Inside `capture_stream`: capture the pass from these outputs, with `context` around its code."""
+        ends = [self.outputs[index] for index in used]
+        seeds = [torch.empty_like(end) for end in ends]
+        total = sum(size for group, size in enumerate(self._sizes) if group in self.reached)
+        with self._recorder.recording() as graphs, self._audit.following(), context:
+            cutter = Cutter(self._recorder, self._audit, total, self._lanes)
+            self._taps.differentiate(ends, [_torch.borrowed(seed) for seed in seeds], cutter)
+        return Backward(seeds, list(zip(graphs, cutter.notes, strict=True)))
+
+    def run_backward(self, used: Used, grads: Sequence[Tensor]) -> list[Gradients]:
+        """Op by op, on the activations of the last replay."""
+        with capture_stream(self.device):
+            return self._taps.gradients([self.outputs[index] for index in used], grads)
+
+    def _warm_up(self, task: Task, weights: list[Tensor], values: Any) -> _WarmUp:
+        """Let libraries set themselves up, leaving no trace."""
         # Rewinding the generator itself, not this twin, would make cuDNN reseed its RNN dropout with a host sync.
         generator = torch.cuda.default_generators[self.device.index].graphsafe_get_state()
         offset, count = generator.get_offset(), task.snapshot.bounds.parameters
@@ -89,16 +105,21 @@ class Capture:
         audit = Audit(self.device, [*tensors, *self.inputs], torch.is_grad_enabled())
         taps = Taps(self.device, torch.is_grad_enabled())
         try:
-            with audit.undone(), audit.following(), self._trace.refusing():
-                self._forward(task, tensors, values, taps, None)
+            with audit.undone(), audit.following():
+                with self._trace.refusing():
+                    self._forward(task, tensors, values, taps, None)
+                ops, runs = audit.ops.copy(), self._trace.own_runs
                 if ends := [self.outputs[index] for index in self.ends]:
-                    taps.differentiate(ends, [torch.ones_like(end) for end in ends], None)
+                    with self._trace.refusing():
+                        taps.differentiate(ends, [torch.ones_like(end) for end in ends], None)
         finally:
             generator.set_offset(offset)
             self.outputs, self.tree = [], None
             while self._replicas:
                 self._replicas.pop().release()
-        return taps.reached or set(), audit.forked
+        # In another state, the user's code may give gradients to weights that got none now.
+        runs_python = self._trace.own_runs != runs
+        return _WarmUp(taps.visited if runs_python else taps.reached or set(), audit.forked, runs_python, ops)
 
     def _capture_forward(
         self, task: Task, weights: list[Tensor], values: Any, travelling: Sequence[int]
@@ -109,15 +130,6 @@ class Capture:
             with contextlib.closing(FirstReads(cutter, travelling)) as reads:
                 self._forward(task, weights, values, self._taps, reads)
         return list(zip(graphs, cutter.notes, strict=True))
-
-    def _capture_backward(self, used: tuple[int, ...], context: contextlib.AbstractContextManager[None]) -> None:
-        ends = [self.outputs[index] for index in used]
-        seeds = [torch.empty_like(end) for end in ends]
-        total = sum(size for group, size in enumerate(self._sizes) if group in self.reached)
-        with self._recorder.recording() as graphs, self._audit.following(), context:
-            cutter = Cutter(self._recorder, self._audit, total, self._lanes)
-            self._taps.differentiate(ends, [_torch.borrowed(seed) for seed in seeds], cutter)
-        self._backwards[used] = Backward(seeds, list(zip(graphs, cutter.notes, strict=True)))
 
     def _forward(self, task: Task, weights: list[Tensor], values: Any, taps: Taps, reads: FirstReads | None) -> None:
         """Run forward on the static inputs, and keep its output."""
@@ -151,14 +163,3 @@ def _travelling(weights: LaneWeights, alone: bool) -> Sequence[int]:
         value.nbytes if not alone and (index in trained or (arrivals.pending and arrivals.slot_of(index) >= 0)) else 0
         for index, value in enumerate(weights.values)
     ]
-
-
-@contextlib.contextmanager
-def _without_autotuning() -> Iterator[None]:
-    """cuDNN keeps its plans by thread, and cannot time new ones inside a capture."""
-    tunes = torch.backends.cudnn.benchmark
-    try:
-        torch.backends.cudnn.benchmark = False
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = tunes

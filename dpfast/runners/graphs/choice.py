@@ -144,6 +144,10 @@ class Graphs:
 def _check_call(task: Task, modes: Modes) -> None:
     if task.snapshot.home.type != "cuda":
         raise Refusal("its lanes are on the CPU")
+    if (allocator := torch.cuda.get_allocator_backend()) != "native":
+        # There, a capture's memory exists only once the graph has run, and freeing it sooner ends the process.
+        fix = "Take `backend` out of PYTORCH_CUDA_ALLOC_CONF, or drop the option."
+        raise Refusal(f"torch's allocator is {allocator}, and a capture needs the native one", fix)
     if task.snapshot.compiled:
         raise Refusal("it is compiled by torch.compile")
     if modes.observed or modes.checkpointed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -36,7 +37,10 @@ def changed_argument(arguments: Arguments) -> str | None:
 
 
 def argument_classes(arguments: Arguments) -> set[type]:
-    return {type(node.source) for _, value in arguments.opened for node in _nodes(value)}
+    """Those of its containers, and of the members of enums, which may have attributes."""
+    nodes = [node for _, value in arguments.opened for node in _nodes(value)]
+    leaves = [*(value for _, value in arguments.opened), *(child for node in nodes for child in node.children)]
+    return {type(node.source) for node in nodes} | {type(leaf) for leaf in leaves if isinstance(leaf, enum.Enum)}
 
 
 def tensors_of(opened: Any) -> list[Tensor]:

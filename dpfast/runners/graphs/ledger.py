@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from ...findings import FindingLog
+from ...findings import FindingLog, listing
 from ...pystate.refusal import Refusal
 
 # In replays: about so many save the time that a capture takes. Eager calls earn a little too, so no loss is final.
@@ -35,6 +35,12 @@ class Ledger:
         """An eager call that is part of the normal way to a capture."""
         self.eager[reason] += 1
         self._credit = min(_MAX_CREDIT, self._credit + _EAGER_CREDIT)
+
+    def differ(self, ops: list[str]) -> None:
+        """Forward has asked whether it is being captured, and has then taken another way."""
+        seen = f"With graphs=True, the module runs ops that an eager call does not: {listing(ops)}."
+        fix = "So a replay may be slower, and round or draw differently. Time the step without the option too."
+        self._findings.warn("graphs: other ops", seen, fix)
 
     def refuse(self, refusal: Refusal) -> None:
         self.defer(refusal.reason)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ... import _torch
+from ... import _torch, forks
 from ...links import streams
 from ...pystate import collector
 from .turns import turns_on
 
 # Torch allows one capture at a time in a process. Nothing else touches the capture streams.
-_one_capture = threading.RLock()
+_one_capture = forks.lock()
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch, kernels
+from ...errors import free_frames
 from ...links import streams
 from ...pystate.guards import Guards
 from ...pystate.kinds import guard_tensor
@@ -68,16 +69,23 @@ class Player:
         used = tuple(index for index in self.capture.ends if grads[index] is not None)
         if not used:
             return
+        capture, dense = self.capture, [grads[index].to_dense() for index in used]  # type: ignore[union-attr]
         try:
-            seeds, segments = self.capture.backward(used)
+            backward = capture.backwards.get(used, capture.record_backward, self.refuse)
         except Exception as error:
-            refusal = refusal_for(error)
+            backward, refusal = None, refusal_for(error)
             self.refuse(refusal)
-            raise RuntimeError(f"This backward pass cannot be replayed, because {refusal.reason}. {_AFTER}") from error
-        kernels.copy(seeds, [grads[index].to_dense() for index in used])  # type: ignore[union-attr]
+            if not capture.can_run_eagerly:
+                raise RuntimeError(f"This backward cannot be replayed, because {refusal.reason}. {_AFTER}") from error
+            free_frames(error)
+        if backward is None:
+            for result in capture.run_backward(used, dense):
+                deposit(result)
+            return
+        kernels.copy(backward.seeds, dense)
         with self._turns.lock:
             self._turns.enter()
-            for graph, results in segments:
+            for graph, results in backward.segments:
                 graph.replay()
                 for result in results:
                     deposit(result)

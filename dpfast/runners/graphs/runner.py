@@ -15,8 +15,9 @@ from ...errors import free_frames
 from ...inputs import Shard
 from ...lanes import Modes
 from ...outputs import ShardOutput
-from ...pystate.refusal import Refusal, refusal_for
-from ...pystate.trace import Trace, can_trace, drawing
+from ...pystate.deeds import drawing
+from ...pystate.refusal import Refusal, refusal_for, writing
+from ...pystate.trace import Trace, can_trace
 from ...replicas import LaneWeights, ModuleSnapshot, Replica
 from ...replicas.buckets import owns_weights
 from ..eager import EagerRunner, Task
@@ -65,7 +66,7 @@ class WatchRunner(EagerRunner):
         state, case, snapshot = self._state, self._case, self.task.snapshot
         if state and case:
             if name := state.change(snapshot.root) or changed_argument(self.task.arguments):
-                self._objections.append(_writing(name))
+                self._objections.append(writing(name))
             elif not state.extend(snapshot, self._shop.trace):  # else, what the new code writes has not been compared
                 case.is_clean = True
             if self._objections:
@@ -84,6 +85,7 @@ class ReplayRunner(EagerRunner):
         self._poor = None if shop.ledger.can_capture and can_trace() else poor
         self._refusal: Refusal | None = None
         self._has_captured = False
+        self._extra_ops: list[str] = []
 
     def run(self, weights: LaneWeights, shards: Sequence[Shard]) -> list[ShardOutput]:
         shard, lane = shards[0], weights.lane
@@ -103,6 +105,8 @@ class ReplayRunner(EagerRunner):
     def finish(self) -> None:
         if self._refusal is None:
             self._shop.ledger.replay()
+            if self._extra_ops:
+                self._shop.ledger.differ(self._extra_ops)
         else:
             self._shop.ledger.refuse(self._refusal)
 
@@ -124,17 +128,14 @@ class ReplayRunner(EagerRunner):
         state, snapshot = self._state, self.task.snapshot
         capture = Capture(self.task, weights, values, set(self._case.used), self._shop.trace)
         if name := state.change(snapshot.root):  # backward's code, or code that runs only in a capture
-            raise _writing(name)
+            raise writing(name)
         state.extend(snapshot, self._shop.trace)
         if state.refusal:
             raise refusal_for(state.refusal)
+        capture.backwards.hold_in(state.guards)
+        self._extra_ops = self._extra_ops or capture.extra_ops
         parameters = weights.values[: snapshot.bounds.parameters] if owns_weights(weights.lane) else []
         return Player(capture, [i for i, own in enumerate(parameters) if not own.is_inference()], self._case.refuse)
-
-
-def _writing(name: str) -> Refusal:
-    fix = "Keep such state in a buffer and write it in place, or return it."
-    return Refusal(f"it changes {name}, which a replay would not do again", fix, name)
 
 
 def _opened(shard: Shard) -> Any:
@@ -150,7 +151,8 @@ def _rebound(snapshot: ModuleSnapshot, before: list[int], after: list[int]) -> l
     moved = [tensor for tensor, old, new in zip(snapshot.tensors, before, after, strict=True) if old != new]
     rnns = [module for module in snapshot.modules if isinstance(module, nn.RNNBase)] if moved else []
     flattened = {id(weight) for rnn in rnns for weight in rnn.parameters()}
-    return [_writing(f"self.{snapshot.name_of(tensor)}.data") for tensor in moved if id(tensor) not in flattened]
+    rebound = [tensor for tensor in moved if id(tensor) not in flattened]
+    return [writing(f"self.{snapshot.name_of(tensor)}.data") for tensor in rebound[:1]]
 
 
 def _observed(result: ShardOutput, case: Case) -> Any:

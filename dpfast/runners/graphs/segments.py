@@ -40,7 +40,9 @@ class Cutter:
         """Begin a segment, unless the open one is empty or next to nothing is left to travel."""
         if self._audit.launches == self._launches or self._total - self._done - self.bytes < MIN_BYTES // _RAMP + 1:
             return False
+        ops = self._audit.ops.copy()
         self._recorder.cut()
+        self._audit.ops = ops  # those that begin a graph are not the module's
         self.notes.append([])
         self._done, self.bytes, self._launches = self._done + self.bytes, 0, self._audit.launches
         return True
@@ -87,6 +89,8 @@ class Taps:
         self._cutter: Cutter | None = None
         self._held: list[Any] = []
         self.reached: set[int] | None = None  # the groups of the latest backward
+        self.visited: set[int] = set()  # those that any backward came to, with gradients or without
+        self._caught: list[Gradients] | None = None
 
     def attach(self, group: int, tensors: list[Tensor], indices: Sequence[int]) -> None:
         """Replace these of `tensors` by ones whose gradients are caught as `group`."""
@@ -105,13 +109,25 @@ class Taps:
         finally:
             self._cutter, self._held = None, []
 
+    def gradients(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Gradients]:
+        """Differentiate outside a capture."""
+        caught = self._caught = []
+        try:
+            self.differentiate(outputs, seeds, None)
+        finally:
+            self._caught = None
+        return caught
+
     def catch(self, group: int, grads: Sequence[Tensor | None]) -> None:
         if self.reached is None or group in self.reached:
             raise Refusal("it runs a backward pass of its own through its weights")
+        self.visited.add(group)
         if all(grad is None for grad in grads):
             return
         self.reached.add(group)
-        if (cutter := self._cutter) is not None:
+        if self._caught is not None:
+            self._caught.append(Gradients(group, list(map(_laid_out, grads, self._like[group]))))
+        elif (cutter := self._cutter) is not None:
             dense = [_laid_out(grad, like) for grad, like in zip(grads, self._like[group], strict=True)]
             self._held.append(dense)
             cutter.notes[-1].append(Gradients(group, [g if g is None else _torch.borrowed(g) for g in dense]))

@@ -49,7 +49,7 @@ class State:
             return False
         has_grown = self._extent[1] != trace.own_size
         reach = Reach(snapshot, trace)
-        self._guards, self._extent = reach.guards, (trace.size, trace.own_size)
+        self.guards, self._extent = reach.guards, (trace.size, trace.own_size)
         self.refusal = _obstacle(snapshot) or reach.refusal
         self._generators: dict[str, Callable[[], Any]] = {
             "torch's generator": lambda: torch.default_generator.get_state().tolist(),
@@ -61,7 +61,7 @@ class State:
 
     def change(self, module: nn.Module) -> str | None:
         """The name of something that differs now, if anything does."""
-        return self._guards.change() if module is self.snapshot.root else "the wrapped module"
+        return self.guards.change() if module is self.snapshot.root else "the wrapped module"
 
     def generator_states(self) -> dict[str, Any]:
         return {name: read() for name, read in self._generators.items()}

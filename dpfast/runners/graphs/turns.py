@@ -6,10 +6,9 @@ write to the same one. If a capture allocated it, that capture's passes use the 
 
 from __future__ import annotations
 
-import threading
-
 import torch
 
+from ... import forks
 from ...links import streams
 
 
@@ -17,7 +16,7 @@ class Turns:
     """One device's queue. `lock` orders the host's threads, and `enter` orders the streams."""
 
     def __init__(self, device: torch.device) -> None:
-        self.lock = threading.RLock()
+        self.lock = forks.lock()
         self._device = device
         self._last: streams.Stream = None
 

@@ -1,0 +1,113 @@
+"""Which calls a replay may skip. No walk can see into a function written in C, so only those listed here pass."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import types
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .refusal import Refusal
+
+_LIBRARIES = frozenset({"torch", "numpy", "triton", "dpfast"})
+_PLATFORM = _LIBRARIES | sys.stdlib_module_names | {"pybind11_builtins"}
+
+
+class Deed(NamedTuple):
+    """What a call does, as a predicate of "it", and what the user can do about that."""
+
+    what: str
+    fix: str
+
+    def refusal(self, name: str) -> Refusal:
+        return Refusal(f"it {self.what} with {name}(), which a replay would not do again", self.fix, self.what)
+
+
+_DRAWS = Deed("draws random numbers on the CPU", "Draw them on the GPU with torch, or pass them in as a tensor.")
+_HOOKS = Deed("registers a hook on a tensor", "Use a torch.autograd.Function, or drop the option.")
+_SEEDS = Deed(
+    "reads or sets a random generator's state", "With torch.utils.checkpoint, pass preserve_rng_state=False if you can."
+)
+_OUTSIDE = Deed("reaches outside the program", "Move that out of forward.")
+_CLOCK = Deed("reads the clock", "Move that out of forward.")
+_SEARCHES = Deed("looks up variables by computed names", "Name the variable, or keep its value in an attribute.")
+_UNKNOWN = Deed("runs C code that may keep state", "Move that out of forward, or make it a torch operator in C++.")
+
+# These are refused whoever calls them: by the module or the class that they belong to, and then by their name alone.
+_BY_OWNER = {
+    "time": _CLOCK,
+    "_random": _DRAWS,
+    **dict.fromkeys(("posix", "nt", "io", "_io", "_socket", "_queue"), _OUTSIDE),
+}
+_BY_NAME = {
+    "urandom": _DRAWS,
+    **dict.fromkeys(("now", "utcnow", "today"), _CLOCK),
+    **dict.fromkeys(("print", "input", "start_new_thread", "start_joinable_thread", "_cuda_memoryStats"), _OUTSIDE),
+    **dict.fromkeys(("register_hook", "register_prehook", "retain_grad"), _HOOKS),
+}
+BY_CODE = {
+    Tensor.register_hook.__code__: _HOOKS,
+    Tensor.register_post_accumulate_grad_hook.__code__: _HOOKS,
+    logging.LogRecord.__init__.__code__: _OUTSIDE,
+}
+# These packages' functions use nothing but their arguments, and settings that are guarded.
+_PURE = (
+    "torch numpy builtins math cmath itertools functools _functools operator _operator collections _collections _abc "
+    "re _sre _struct _bisect _heapq _json _string _codecs _statistics _hashlib binascii zlib unicodedata array types "
+    "typing _typing datetime _datetime weakref _weakref _contextvars _warnings"
+)
+_PURE_PACKAGES = frozenset(_PURE.split())
+_HARMLESS = frozenset({"fspath", "intern", "exc_info", "exception", "allocate_lock"})
+_OF_LOCKS = frozenset({"acquire", "release", "__enter__", "__exit__"})
+_SEARCHERS = frozenset({"globals", "eval", "exec", "__import__", "_getframe"})
+
+
+def is_platform(module: object) -> bool:
+    """Whether a module's name is torch's, NumPy's or Python's own. Their inner data are none of the model's state."""
+    return isinstance(module, str) and module.partition(".")[0] in _PLATFORM
+
+
+def is_library(module: object) -> bool:
+    """The platform less Python's own modules, which act for whoever calls them."""
+    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+
+
+def deed_of(function: Any, caller: object) -> Deed | None:
+    """What stands against skipping a function written in C, when code of the module named `caller` calls it."""
+    name, owner, package = function.__name__, function.__self__, _package(function)
+    if name in _HARMLESS and package in _PLATFORM:
+        return None
+    if deed := _BY_NAME.get(name) or _BY_OWNER.get(package):
+        return deed
+    if issubclass(type(owner), torch.Generator):
+        return _SEEDS
+    if is_library(caller):
+        return None
+    if name == "getrecursionlimit" and caller == "inspect":
+        return None
+    if name in _SEARCHERS and package in ("builtins", "sys"):
+        # `namedtuple`, `typing` and their like use these to name what they make.
+        return None if is_platform(caller) and caller != "inspect" else _SEARCHES
+    return None if package in _PURE_PACKAGES or (package == "_thread" and name in _OF_LOCKS) else _UNKNOWN
+
+
+def drawing(generator: str) -> Refusal:
+    reason = f"it draws random numbers on the CPU from {generator}, which a replay would not do again"
+    return Refusal(reason, _DRAWS.fix, _DRAWS.what)
+
+
+def _package(function: Any) -> str:
+    """That of the function, or of the class that defines it as a method."""
+    owner, module = function.__self__, function.__module__
+    if type(owner) is types.ModuleType:
+        module = owner.__name__
+    elif module is None and owner is not None:
+        classes = (*(owner.__mro__ if issubclass(type(owner), type) else ()), *type(owner).__mro__)
+        definers = [cls for cls in classes if function.__name__ in vars(cls)]
+        module = (definers[-1] if definers else type(owner)).__module__
+    elif module is None:  # a static method
+        module = "torch" if function.__qualname__.startswith(("_VariableFunctions", "TensorBase")) else "builtins"
+    return str(module).partition(".")[0]

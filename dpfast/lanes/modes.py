@@ -69,16 +69,16 @@ class Modes:
             if self.recomputing:
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self.checkpointed:
-                stack.enter_context(
-                    _seeded_from_cpu({device.index for device in self._devices if device.type == "cuda"})
-                )
+                stack.enter_context(_seeded_from_cpu(self._devices))
             yield
 
 
 @contextlib.contextmanager
-def _seeded_from_cpu(indices: set[int]) -> Iterator[None]:
-    seed = _draw(torch.default_generator.clone_state())
-    generators = [torch.cuda.default_generators[index] for index in sorted(indices)]
+def _seeded_from_cpu(devices: Sequence[torch.device]) -> Iterator[None]:
+    """The first GPU's seed counts too: it stays as it is until the recomputation, while its offset may move."""
+    indices = [device.index for device in dict.fromkeys(devices) if device.type == "cuda"]
+    generators = [torch.cuda.default_generators[index] for index in indices]
+    seed = _draw(torch.default_generator.clone_state()) ^ (generators[0].initial_seed() % 2**63 if generators else 0)
     states = [generator.get_state() for generator in generators]
     for position, generator in enumerate(generators):
         generator.manual_seed(seed + position)

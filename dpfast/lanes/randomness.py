@@ -5,20 +5,40 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from .. import forks
+
 _FAR = 1 << 61  # an offset in a GPU's stream of random numbers that no program reaches by drawing
 _STEP = 4  # offsets are multiples of this
+
+
+class _Use:
+    """Stands for one `separate_streams`. If Ctrl-C keeps that from ending, its hold on a jump goes when this does."""
+
+
+class _Jump:
+    """A generator's stay at a far offset, which calls that overlap in time share."""
+
+    def __init__(self, generator: torch.Generator, home: int, far: int) -> None:
+        self.generator, self.home, self.far = generator, home, far
+        self.uses: weakref.WeakSet[_Use] = weakref.WeakSet()
+
+
+_jumps: dict[torch.device, _Jump] = {}
+_jumping = forks.lock()
 
 
 @contextlib.contextmanager
 def separate_streams(devices: Iterable[torch.device]) -> Iterator[None]:
     """Let each GPU draw numbers of its own, although `torch.manual_seed` gives them all one seed.
 
-    The first draws as usual. The others jump to far offsets that follow from the first one's, and come back afterwards.
+    The first draws as usual. The others jump to far offsets, and come back afterwards. Those follow from every GPU's
+    seed and the first one's offset: so any seeding changes them, and restoring the first alone repeats them.
     """
     # Twins over the same state. A change to a default generator itself makes cuDNN's RNNs rebuild their dropout state.
     generators = [generator.graphsafe_get_state() for generator in _default_generators(devices)]
@@ -26,24 +46,41 @@ def separate_streams(devices: Iterable[torch.device]) -> Iterator[None]:
         yield
         return
     first, *others = generators
-    start = first.get_offset()
-    jumps = [
-        (generator, offset, _FAR + hash((start, position)) % _FAR // _STEP * _STEP)
-        for position, generator in enumerate(others)
-        if (offset := generator.get_offset()) < _FAR  # or else another call is using it
-    ]
+    start, seeds = first.get_offset(), [generator.initial_seed() for generator in generators]
+    use, jumps = _Use(), []
     try:
-        for generator, _, far in jumps:
-            generator.set_offset(far)
+        with _jumping:
+            for position, (generator, own) in enumerate(zip(others, seeds[1:], strict=True)):
+                # A generator brings its own seed. Python hashes numbers modulo 2**61 - 1, so the others go in halves.
+                unlike = ((at, *divmod(seed, 1 << 32)) for at, seed in enumerate(seeds) if seed != own)
+                jumps.append(_jump(generator, _FAR + hash((start, position, *unlike)) % _FAR // _STEP * _STEP, use))
         yield
     finally:
-        drawn = False
-        for generator, offset, far in jumps:
-            if (now := generator.get_offset()) >= _FAR:  # or else forward has seeded it
-                drawn |= now != far
-                generator.set_offset(offset)
-        if drawn and first.get_offset() == start:
-            first.set_offset(start + _STEP)  # so that the next call gets other numbers
+        with _jumping:
+            drawn = sum(_come_back(jump, use) for jump in jumps)
+            if drawn and (first.initial_seed(), first.get_offset()) == (seeds[0], start):
+                first.set_offset(start + _STEP)  # so that the next call gets other numbers
+
+
+def _jump(generator: torch.Generator, far: int, use: _Use) -> _Jump:
+    offset = generator.get_offset()
+    jump = _jumps.get(generator.device) if offset >= _FAR else None  # or else it has been seeded since
+    if jump is None or not jump.uses:
+        jump = _jumps[generator.device] = _Jump(generator, jump.home if jump else offset, far)
+        generator.set_offset(far)
+    jump.uses.add(use)
+    return jump
+
+
+def _come_back(jump: _Jump, use: _Use) -> bool:
+    """Returns whether numbers were drawn at the far offset."""
+    jump.uses.discard(use)
+    offset = jump.generator.get_offset()
+    if not jump.uses and _jumps.get(jump.generator.device) is jump:
+        if offset >= _FAR:  # or else forward has seeded it
+            jump.generator.set_offset(jump.home)
+        del _jumps[jump.generator.device]
+    return offset >= _FAR and offset != jump.far
 
 
 def is_generator(value: Any) -> bool:
@@ -84,16 +121,6 @@ class RandomState:
     def restore(self, keys: Collection[Hashable] | None = None) -> None:
         for key in self._states if keys is None else keys:
             _set_state(self._generators[key], self._states[key])
-
-    @contextlib.contextmanager
-    def replayed(self) -> Iterator[None]:
-        """Draw the same numbers again, and then go on as if nothing had been drawn."""
-        now = self.now()
-        try:
-            self.restore()
-            yield
-        finally:
-            now.restore()
 
 
 def _default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:

@@ -1,13 +1,16 @@
 """Weights arrive while forward runs. A lane waits for each bucket where a weight of it is first read.
 
 The wait lies in a module's `_parameters`, not in a hook: attention and tied heads read other modules' weights.
+
+[Note: other streams] That wait is on the lane's stream. A stream that forward forked earlier does not inherit it, and
+may be handed the weight afterwards. So the overlap ends when any code asks for a stream or switches to one, and when a
+weight is read on another: the lane's stream and the current one then wait for all the weights.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
-import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -15,11 +18,11 @@ from typing import Any, Protocol
 import torch
 
 from .. import _torch, forks
+from .._torch import stream_uses
 from ..links import streams
 from .snapshot import ModuleSnapshot
 
-_STREAM_NAMES = frozenset({"Stream", "set_stream", "wait_event", "wait_stream"})
-_Gate = tuple[list[int], list[int]]  # the weights to wait for, and the modules that may then read theirs
+_Gate = tuple[list[int], list[int]]  # the weights to wait for, and the modules that wait for them
 
 
 class Awaitable(Protocol):
@@ -55,88 +58,89 @@ class Departure:
 class Arrivals:
     """The events after which one lane may use its weights. Only streams wait for them, never the host."""
 
-    def __init__(self, device: torch.device, count: int, depart: Callable[[], None] = lambda: None) -> None:
-        self.depart = depart
+    def __init__(self, device: torch.device, count: int, depart: Departure | None = None) -> None:
+        self.depart = depart or Departure(())
         self.events: list[streams.Event] = []  # on one stream, so each implies those before it
         self._device, self._stream = device, streams.of(device)
         self.slots = [-1] * count  # each weight's index in `events`, or -1 if the lane had it already
-        self.on_other_stream: Callable[[], None] | None = None  # while set, no gate opens, so every read is seen
-        self._passed: dict[streams.Stream, int] = {self._stream: -1}
-        self._complete = True
+        self._passed = -1  # the last slot that the lane's stream has waited for
+        self._handle: int | None = None  # of that stream, between `open` and `close`
+        self._prepared: streams.Event = None
+        self._covered = {self._stream}
 
     def expect(self, positions: Sequence[int], event: streams.Event) -> None:
         """These weights are usable after `event`, which is the last so far."""
         for position in positions:
             self.slots[position] = len(self.events)
         self.events.append(event)
-        self._complete = event is None
 
     @property
     def pending(self) -> bool:
-        return not self._complete
+        return self._passed < len(self.events) - 1 and self._stream is not None
 
     def slot_of(self, position: int) -> int:
         return self.slots[position]
 
-    def wait_for(self, position: int) -> None:
-        """On the lane's stream, and on the one that forward has made current, if that is another."""
-        if not self._complete and (slot := self.slots[position]) >= 0:
-            self._wait(self._stream, slot)
-            if (current := _torch.current_stream(self._device.index)) is not self._stream:
-                self._wait(current, slot)
-                if self.on_other_stream is not None:
-                    self.on_other_stream()
+    def open(self, prepared: streams.Event) -> None:
+        """Before forward. `prepared` follows what the lane's own stream has done to the weights."""
+        if self._stream is not None:
+            self._handle, self._prepared = self._stream.cuda_stream, prepared
+            if not stream_uses.listen(self):
+                self.wait_all()
 
-    def rehearse(self, on_other_stream: Callable[[], None]) -> None:
-        """Wait for everything now, and then only report whether forward reads a weight on a stream of its own."""
-        if not self._complete:
-            self._wait(self._stream, len(self.events) - 1)
-            self.on_other_stream = on_other_stream
+    def close(self) -> None:
+        """As the call ends."""
+        self.wait_all()
+        self._handle = None
+        stream_uses.stop_listening(self)
+
+    def wait_for(self, position: int) -> None:
+        """Call it for each read, on the thread that reads."""
+        if self.slots[position] > self._passed:
+            self._wait(self.slots[position])
+        if self._handle is not None and _torch.raw_stream(self._device.index) != self._handle:
+            self.on_stream_use()
+
+    def rehearse(self, _: Callable[[], None]) -> None:
+        self.wait_all()
 
     def wait_all(self) -> None:
-        """On the lane's stream. Any other that the lane goes on to use starts by waiting for that one."""
+        self._wait(len(self.events) - 1)
+
+    @_torch.never_compiled
+    def on_stream_use(self) -> None:
+        """See [Note: other streams]. No forward runs before the weights leave, and a capture begins with a switch."""
+        if self.depart.send is None and not torch.cuda.is_current_stream_capturing():
+            self.wait_all()
+            if (current := streams.of(self._device)) not in self._covered:
+                for event in (self._prepared, *self.events[-1:]):
+                    streams.wait(current, event)
+                self._covered.add(current)
+
+    @_torch.never_compiled  # a function that is first compiled in a later call meets a gate, and breaks its graph here
+    def _wait(self, slot: int) -> None:
         self.depart()
-        if not self._complete:
-            self._wait(self._stream, len(self.events) - 1)
-            self._complete = True
-
-    def _wait(self, stream: streams.Stream, slot: int) -> None:
-        if slot > self._passed.get(stream, -1):
-            self.depart()
-            streams.wait(stream, self.events[slot])
-            self._passed[stream] = slot
+        if slot > self._passed:
+            streams.wait(self._stream, self.events[slot])
+            self._passed = slot
 
 
-class _Open(dict[str, Any]):
-    """A module's `_parameters`, with all of a dict's speed."""
+class _Gated(dict[str, Any]):
+    """A module's `_parameters`, which waits before it gives any of them out."""
 
-    __slots__ = ("__weakref__", "gate")
-    gate: tuple[Callable[[int], None], list[int], list[weakref.ref[_Open]]]
+    __slots__ = ("arrivals", "positions")
+    arrivals: Awaitable
+    positions: list[int]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (list(self.items()),)
 
 
-class _Shut(_Open):
-    """Waits before it gives any parameter out. It then opens, with all the others behind the same gate."""
-
-    __slots__ = ()
-
-
-@_torch.never_compiled  # a function that is first compiled in a later call meets a gate, and breaks its graph there
-def _pass_gate(parameters: _Open) -> None:
-    wait_for, positions, members = parameters.gate
-    for position in positions:
-        wait_for(position)
-    for reference in members:
-        if (member := reference()) is not None:
-            member.__class__ = _Open
-
-
 def _waiting(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def wait_first(self: _Open, *args: Any) -> Any:
-        _pass_gate(self)
+    def wait_first(self: _Gated, *args: Any) -> Any:
+        for position in self.positions:
+            self.arrivals.wait_for(position)
         return method(self, *args)
 
     return wait_first
@@ -144,7 +148,7 @@ def _waiting(method: Callable[..., Any]) -> Callable[..., Any]:
 
 # With `__iter__` replaced, `dict(x)`, `{**x}` and `update(x)` take the slow way, through `__getitem__`.
 for _name in "__getitem__ __iter__ __or__ __ror__ copy get items pop popitem setdefault values".split():  # noqa: SIM905
-    setattr(_Shut, _name, _waiting(getattr(dict, _name)))
+    setattr(_Gated, _name, _waiting(getattr(dict, _name)))
 
 
 def await_weights(snapshot: ModuleSnapshot, states: Sequence[dict[str, Any]], arrivals: Awaitable) -> None:
@@ -154,32 +158,20 @@ def await_weights(snapshot: ModuleSnapshot, states: Sequence[dict[str, Any]], ar
     if readers.are_unseen:
         arrivals.wait_all()
         return
-    slots, rehearsing = None, False
-    if isinstance(arrivals, Arrivals):
-        slots, rehearsing = tuple(arrivals.slots), arrivals.on_other_stream is not None
-    beforehand, gates = readers.gates(slots)
+    beforehand, gates = readers.gates(tuple(arrivals.slots) if isinstance(arrivals, Arrivals) else None)
     for position in beforehand:
         arrivals.wait_for(position)
     for positions, modules in gates:
-        members: list[weakref.ref[_Open]] = []  # weak, or a gate that is never passed would hold the weights
-        gate = arrivals.wait_for, positions, members
         for index in modules:
-            member = states[index][_torch.PARAMETERS] = _Shut(states[index][_torch.PARAMETERS])
-            member.gate = gate
-            if not rehearsing:
-                members.append(weakref.ref(member))
+            gated = states[index][_torch.PARAMETERS] = _Gated(states[index][_torch.PARAMETERS])
+            gated.arrivals, gated.positions = arrivals, positions
 
 
 class _Readers:
-    """Where a module's tensors are read.
-
-    Compiled and scripted code takes parameters straight from the dict. A module with streams of its own may have
-    forked one before the read, and use the weight there afterwards.
-    """
+    """Where a module's tensors are read. Compiled and scripted code takes parameters straight from the dict."""
 
     def __init__(self, snapshot: ModuleSnapshot) -> None:
-        forks = any(map(_uses_streams, set(map(type, snapshot.modules))))
-        self.are_unseen = bool(snapshot.special) or snapshot.compiled or forks
+        self.are_unseen = bool(snapshot.special) or snapshot.compiled
         places = {id(tensor): position for position, tensor in enumerate(snapshot.tensors)}
         others = range(snapshot.bounds.parameters, len(snapshot.tensors))
         self._elsewhere = [*others, *map(places.__getitem__, snapshot.binder.bound)]
@@ -204,9 +196,3 @@ class _Readers:
 
 
 _readers: weakref.WeakKeyDictionary[ModuleSnapshot, _Readers] = weakref.WeakKeyDictionary()  # a call's lanes share it
-
-
-@functools.lru_cache(maxsize=4096)
-def _uses_streams(cls: type) -> bool:
-    functions = (value for base in cls.__mro__ for value in vars(base).values() if type(value) is types.FunctionType)
-    return any(not _STREAM_NAMES.isdisjoint(function.__code__.co_names) for function in functions)

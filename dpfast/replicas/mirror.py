@@ -202,10 +202,12 @@ class Mirror:
             schedule = plan_shipping(route, tuple(devices.values()), tuple(shipments))
             if schedule.steps:
                 departure.send = functools.partial(issue, schedule, buffers, route, events)
-            # Whatever happens to the call, the lanes' streams own these blocks again when it ends.
-            route.defer(functools.partial(_wait_for_all, list(arrivals.values()), buffers))
-            if kernels.extension_for(devices[0]) is None:  # Python would only contend with the lanes for the GIL
-                departure()
+        # Whatever happens to the call, the lanes' streams own these blocks again when it ends.
+        route.defer(functools.partial(_close, list(arrivals.values()), buffers))
+        for index, own in arrivals.items():
+            own.open(self._mark_prepared(index, devices[index]) if index else None)
+        if shipments and kernels.extension_for(devices[0]) is None:  # Python would contend with the lanes for the GIL
+            departure()
         return arrivals
 
     def _event(self, lane: int, device: torch.device, slot: int) -> streams.Event:
@@ -214,8 +216,14 @@ class Mirror:
             self._events[lane, slot] = streams.mark(streams.side(device, "in"))
         return self._events[lane, slot]
 
+    def _mark_prepared(self, lane: int, device: torch.device) -> streams.Event:
+        """A lane's own stream mends the copies that are not sent."""
+        if (event := self._event(lane, device, -1)) is not None:
+            event.record(streams.of(device))
+        return event
 
-def _wait_for_all(arrivals: Sequence[Arrivals], _buffers: Sequence[Tensor]) -> None:
+
+def _close(arrivals: Sequence[Arrivals], _buffers: Sequence[Tensor]) -> None:
     """Holds the buffers until then: one may be a dense stand-in, or a tensor that forward has replaced."""
     for own in arrivals:
-        own.wait_all()
+        own.close()

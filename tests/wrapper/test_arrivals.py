@@ -1,5 +1,7 @@
 """Weights arrive while forward runs, and none is read or written before it is there."""
 
+import concurrent.futures
+import contextlib
 import copy
 import pickle
 
@@ -8,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from dpfast._torch import stream_uses
+from dpfast.links import streams
 from dpfast.replicas import arrivals, buckets
 from tests import vgpu
-from tests.wrapper.oracle import HOME, Function, assert_same_step, linear, pair, randn
+from tests.wrapper.oracle import HOME, Function, assert_same_step, linear, mlp, pair, randn, wrap
 
 pytestmark = pytest.mark.virtual
 
@@ -19,16 +23,6 @@ pytestmark = pytest.mark.virtual
 def _a_bucket_for_each_layer(monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 160)
     torch._dynamo.utils.counters.clear()  # once anything is compiled, lanes wait for all their weights at once
-
-
-def forked(self, x):
-    own, side = torch.cuda.current_stream(), torch.cuda.Stream()
-    side.wait_stream(own)
-    early = self.last.bias
-    with torch.cuda.stream(side):
-        output = self.last(x)
-    own.wait_stream(side)
-    return output + early
 
 
 def clipped(self, x):
@@ -48,13 +42,11 @@ READS = {
     "a closure": lambda self, x: self.closure(x),
     "a list": lambda self, x: x @ self.listed[0],
     "a buffer": lambda self, x: x * self.scale,
-    "a stream of its own": forked,
     "a write": clipped,
 }
 
 
 def three_steps(read):
-    """The first two calls wait for everything beforehand."""
     modules = [Function(READS[read], first=linear(), middle=linear(), last=linear())]
     modules[0].register_buffer("scale", randn(4))
     model, bare = pair(modules[0], 3)
@@ -74,7 +66,7 @@ def test_no_way_of_reading_a_weight_comes_too_early(backend, read):
     three_steps(read)
 
 
-@pytest.mark.parametrize("read", [read for read in READS if read != "a stream of its own"])
+@pytest.mark.parametrize("read", READS)
 def test_without_its_wait_each_way_is_a_race(monkeypatch, read):
     monkeypatch.setattr(arrivals.Arrivals, "wait_for", lambda *_: None)
     with vgpu.trace(expect_races=True) as trace:
@@ -82,21 +74,141 @@ def test_without_its_wait_each_way_is_a_race(monkeypatch, read):
     assert trace.races
 
 
-class Forking(nn.Module):
-    """The side stream is forked before the weight is first read, which happens on the lane's own."""
+@contextlib.contextmanager
+def switched(side, get, set_stream):
+    own = get()
+    set_stream(side)
+    yield
+    set_stream(own)
 
-    def __init__(self):
-        super().__init__()
-        self.first, self.last = linear(), linear()
 
-    def forward(self, x):
-        own, side = torch.cuda.current_stream(), torch.cuda.Stream()
-        side.wait_stream(own)
-        weight = self.last.weight
-        with torch.cuda.stream(side):
-            output = x @ weight
-        own.wait_stream(side)
-        return output
+def by_event(side):
+    """This asks for no stream."""
+    event = torch.Event("cuda")
+    event.record()
+    event.wait(side)
+
+
+# Each has the class of the side stream, how it comes to follow the lane's, and how it is made current.
+FORKS = {
+    "torch.cuda": (torch.cuda.Stream, lambda side: side.wait_stream(torch.cuda.current_stream()), torch.cuda.stream),
+    "set_stream": (
+        torch.cuda.Stream,
+        by_event,
+        lambda side: switched(side, lambda: streams.of(side.device), torch.cuda.set_stream),
+    ),
+    "with": (torch.cuda.Stream, by_event, lambda side: side),
+    "no fork": (torch.cuda.Stream, lambda side: None, torch.cuda.stream),
+    "accelerator": (
+        lambda: torch.Stream("cuda"),
+        by_event,
+        lambda side: switched(side, lambda: streams.of(side.device), torch.accelerator.set_stream),
+    ),
+    "torch.Stream": (
+        lambda: torch.Stream("cuda"),
+        lambda side: side.wait_stream(torch.accelerator.current_stream()),
+        lambda side: side,
+    ),
+    "default_stream": (
+        lambda: torch.Stream("cuda"),
+        lambda side: side.wait_stream(torch.cuda.default_stream()),
+        lambda side: side,
+    ),
+    "unseen": (lambda: torch.Stream("cuda"), by_event, lambda side: side),
+}
+
+
+def on_a_side_stream(self, fork, when):
+    """The stream is forked before any weight is read. The last one is then first read on the lane's own stream."""
+    make, follow, enter = FORKS[fork]
+    follow(side := make())
+    weight = self.last.weight
+    with enter(side):
+        doubled = 2 * (weight if when == "before" else self.last.weight)
+    side.synchronize()
+    return doubled
+
+
+def late_fork(fork, when, sent=True, run=lambda function, *args: function(*args), **options):
+    def forward(self, x, forks):
+        return x @ run(on_a_side_stream, self, fork, when) if forks else self.last(self.first(x))
+
+    model, bare = pair(Function(forward, first=linear(), last=linear()), 2, **options)
+    for forks in (False, False, False, True):
+        for parameter in [*model.parameters(), *bare.parameters()]:
+            (parameter.detach() if sent else parameter.data).mul_(0.9)  # through `.data`, the lane mends its own copy
+        torch.cuda.synchronize(HOME)  # or a stream that never forks would race with that, on one device too
+        with torch.no_grad():
+            assert_same_step(model, bare, randn(4, 4), forks)
+
+
+CASES = [(fork, when) for fork in FORKS for when in ("before", "after") if (fork, when) != ("unseen", "before")]
+
+
+@pytest.mark.parametrize(("fork", "when"), CASES)
+def test_a_stream_that_is_first_used_in_a_late_call(fork, when):
+    late_fork(fork, when)
+
+
+@pytest.mark.parametrize(("fork", "when"), CASES)
+def test_without_its_wait_each_stream_is_in_a_race(monkeypatch, fork, when):
+    monkeypatch.setattr(arrivals.Arrivals, "on_stream_use", lambda _: None)
+    with vgpu.trace(expect_races=True) as trace:
+        late_fork(fork, when)
+    assert trace.races
+
+
+@pytest.mark.parametrize("options", [{"sent": False}, {"micro_batch": 1}], ids=str)
+def test_a_stream_that_never_forks_finds_the_weights_there_in_any_kind_of_call(options):
+    late_fork("no fork", "before", **options)
+
+
+def test_a_stream_on_a_thread_that_forward_starts():
+    def run(function, module, *args):
+        def on_device():
+            with torch.cuda.device(device):
+                return function(module, *args)
+
+        device = torch.cuda.current_device()
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.no_grad()(on_device)).result()
+
+    late_fork("torch.cuda", "before", run=run)
+
+
+@pytest.mark.parametrize("options", [{}, {"sync_batchnorm": True}, {"graphs": True}], ids=str)
+def test_dpfasts_own_streams_do_not_end_the_overlap(monkeypatch, backend, options):
+    model, uses = wrap(mlp(norm=True), 2, **options), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(5):
+        if step == 4:
+            monkeypatch.setattr(arrivals.Arrivals, "on_stream_use", uses.append)
+        model(randn(4, 4)).sum().backward()
+        optimizer.step()
+    torch.cuda.current_stream()  # nobody listens between calls
+    assert uses == []
+
+
+def test_canary_stream_uses():
+    class Listener:
+        uses = 0
+
+        def on_stream_use(self):
+            self.uses += 1
+
+    listener, own, side = Listener(), torch.cuda.current_stream(), torch.cuda.Stream()
+    assert stream_uses.listen(listener)
+    for use in (
+        *(torch.cuda.current_stream, torch.cuda.default_stream, torch.accelerator.current_stream),
+        *(lambda: torch.accelerator.set_stream(side), lambda: torch.cuda.set_stream(own)),
+    ):
+        before = listener.uses
+        use()
+        assert listener.uses > before
+    before = listener.uses
+    with side:
+        assert listener.uses > before
+    stream_uses.stop_listening(listener)
 
 
 compiled_head = torch.compile(lambda module, x: module(x), backend="eager")
@@ -105,12 +217,11 @@ compiled_head = torch.compile(lambda module, x: module(x), backend="eager")
 @pytest.mark.parametrize(
     "make",
     [
-        Forking,
         lambda: nn.Sequential(linear(), nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True).double().to(HOME)),
         lambda: Function(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(4, 4, batch_first=True).double().to(HOME)),
         lambda: Function(lambda self, x: compiled_head(self.last, x), first=linear(), last=linear()),
     ],
-    ids=["forking", "attention", "rnn", "compiled function"],
+    ids=["attention", "rnn", "compiled function"],
 )
 def test_modules_that_reach_their_weights_in_ways_of_their_own(make):
     module = make()
@@ -130,6 +241,17 @@ def test_a_function_that_is_first_compiled_in_a_late_call():
         for parameter in [*model.parameters(), *bare.parameters()]:
             parameter.detach().mul_(0.9)
         assert_same_step(model, bare, randn(6, 4), call)
+
+
+def test_a_function_that_was_compiled_unnoticed():
+    head = torch.compile(lambda module, x: module(x).sin(), backend="eager")
+    model, bare = pair(Function(lambda self, x: head(self.last, x), first=linear(), last=linear()), 2)
+    model.module.register_forward_hook(lambda *_: None)
+    for _ in range(4):
+        for parameter in [*model.parameters(), *bare.parameters()]:
+            parameter.detach().mul_(0.9)
+        torch._dynamo.utils.counters.clear()
+        assert_same_step(model, bare, randn(6, 4))
 
 
 def test_a_layer_starts_before_later_weights_have_arrived():

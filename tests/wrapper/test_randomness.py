@@ -1,4 +1,6 @@
+import contextlib
 import random
+import threading
 import time
 
 import numpy as np
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dpfast
+from dpfast.lanes.randomness import separate_streams
 from tests import machine, vgpu
 from tests.wrapper.oracle import EXACT, HOME, Function, linear, randn, stock, wrap
 
@@ -37,6 +40,105 @@ def assert_distinct_and_repeatable(call, seed=torch.manual_seed):
 def test_each_lane_draws_its_own_numbers_from_the_seed(options, order):
     model = dpfast.FastDataParallel(noise(), [machine.lanes(4)[i] for i in order], **options)
     assert_distinct_and_repeatable(lambda: model(torch.zeros(8, 4, dtype=torch.float64)))
+
+
+def restore(number):
+    torch.cuda.set_rng_state(torch.Generator(HOME).manual_seed(number).get_state(), HOME)
+
+
+def skip_to(number):
+    torch.cuda.manual_seed(7)
+    torch.cuda.default_generators[0].set_offset(number * 4000)
+
+
+SEEDINGS = {
+    "cuda.manual_seed": torch.cuda.manual_seed,
+    "manual_seed_all": torch.cuda.manual_seed_all,
+    "the generator": lambda number: torch.cuda.default_generators[0].manual_seed(number),
+    "large seeds": lambda number: torch.cuda.manual_seed(number * (2**61 - 1)),
+    "set_rng_state": restore,
+    "set_offset": skip_to,
+}
+
+
+@pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
+@pytest.mark.parametrize("seeding", SEEDINGS)
+@pytest.mark.parametrize("options", [{}, {"micro_batch": 1}, {"graphs": True}], ids=str)
+def test_any_way_of_seeding_changes_every_lanes_noise_and_repeats_it(seeding, options):
+    model = wrap(noise(), **options)
+    assert_distinct_and_repeatable(lambda: model(torch.zeros(4, 4, dtype=torch.float64)), SEEDINGS[seeding])
+
+
+@pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
+def test_seeding_one_other_gpu_changes_the_noise_of_all_but_the_first():
+    model, runs = wrap(noise()), []
+    for number in (1, 1, 2):
+        torch.manual_seed(0)
+        torch.cuda.default_generators[2].manual_seed(number)
+        runs.append(model(torch.zeros(4, 4, dtype=torch.float64)))
+    assert torch.equal(runs[0], runs[1])
+    assert (runs[1] != runs[2]).all(1).tolist() == [False, True, True, True]
+
+
+@pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
+@pytest.mark.parametrize("forked", [[0], [0, 1, 2, 3]])
+def test_fork_rng_gives_its_own_noise_and_leaves_the_later_noise_alone(forked):
+    model, x = wrap(noise()), torch.zeros(4, 4, dtype=torch.float64)
+
+    def aside(number):
+        with torch.random.fork_rng(forked):
+            torch.cuda.manual_seed(number)
+            return model(x)
+
+    with torch.random.fork_rng(forked):
+        expected = model(x)
+    assert (aside(1) != aside(2)).all()
+    assert torch.equal(model(x), expected)
+
+
+@pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
+def test_seeding_inside_forward_changes_every_lanes_noise_and_repeats_it():
+    model = wrap(Function(lambda self, x, seed: torch.cuda.manual_seed(seed) or torch.randn_like(x)))
+    runs = [model(torch.zeros(4, 4), seed) for seed in (1, 1, 2)]
+    assert torch.equal(runs[0], runs[1])
+    assert (runs[1] != runs[2]).all()
+    later = wrap(noise())
+    assert_distinct_and_repeatable(lambda: later(torch.zeros(4, 4, dtype=torch.float64)), torch.cuda.manual_seed)
+
+
+def draw_on_each():
+    return torch.stack([torch.rand(4, dtype=torch.float64, device=device).cpu() for device in machine.lanes(4)])
+
+
+@pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
+@pytest.mark.parametrize(
+    ("seed", "outer"), [(torch.manual_seed, True), (torch.manual_seed, False), (torch.cuda.manual_seed, False)]
+)
+def test_one_thread_that_seeds_between_its_draws_on_all_gpus(seed, outer):
+    with separate_streams(machine.lanes(4)) if outer else contextlib.nullcontext():
+        assert_distinct_and_repeatable(separate_streams(machine.lanes(4))(draw_on_each), seed)
+    assert [generator.get_offset() for generator in torch.cuda.default_generators[1:4]] == [0] * 3
+
+
+@pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
+def test_a_state_that_was_saved_inside_forward_does_not_pin_a_lanes_noise():
+    with separate_streams(machine.lanes(4)):
+        states = torch.cuda.get_rng_state_all()
+    torch.cuda.set_rng_state_all(states)
+    assert_distinct_and_repeatable(separate_streams(machine.lanes(4))(draw_on_each), torch.cuda.manual_seed)
+
+
+@pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
+def test_a_call_that_outlasts_another_threads_keeps_its_lanes_apart():
+    inside, go = threading.Event(), threading.Event()
+    earlier = threading.Thread(target=separate_streams(machine.lanes(4))(lambda: (inside.set(), go.wait())))
+    earlier.start()
+    inside.wait()
+    with separate_streams(machine.lanes(4)):
+        go.set()
+        earlier.join()
+        assert len(draw_on_each().unique()) == 16
+    assert [generator.get_offset() for generator in torch.cuda.default_generators[1:4]] == [0] * 3
 
 
 @pytest.mark.cuda
@@ -120,6 +222,8 @@ def test_a_checkpoint_around_the_wrapper_draws_the_same_numbers_twice(reentrant,
         return output
 
     assert_distinct_and_repeatable(step)
+    if HOME.type == "cuda":
+        assert_distinct_and_repeatable(step, lambda number: (torch.manual_seed(0), torch.cuda.manual_seed(number)))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

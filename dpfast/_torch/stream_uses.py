@@ -1,0 +1,85 @@
+"""Tells when code outside dpfast asks for a stream or switches to one. Torch has no hook for that.
+
+All its Python functions for streams end in a few private ones, which are wrapped when the first listener comes.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from .. import forks
+from .compiler import never_compiled
+from .fallback import Feature
+
+_PACKAGE = __name__.partition(".")[0] + "."
+_feature = Feature(
+    "stream_uses",
+    *(f"torch._C._cuda_{name}" for name in ("getCurrentStream", "getDefaultStream", "setStream")),
+    *(f"torch._C._accelerator_{name}" for name in ("getStream", "setStream")),
+    "torch.cuda.Stream.__enter__",
+    without="lanes wait for all their weights at once",
+)
+
+
+class Listener(Protocol):
+    def on_stream_use(self) -> None:
+        """Called after the use, on its thread, which may be any."""
+
+
+_listeners: set[weakref.ref[Listener]] = set()
+_wrapping = forks.lock()
+
+
+def listen(listener: Listener) -> bool:
+    """Until `stop_listening`, or until it is freed. Returns False on a release where that cannot be done."""
+    if not _feature.works():
+        return False
+    with _wrapping:
+        _wrap_all()
+    _listeners.add(weakref.ref(listener, _listeners.discard))
+    return True
+
+
+def stop_listening(listener: Listener) -> None:
+    _listeners.discard(weakref.ref(listener))
+
+
+@functools.cache
+def _wrap_all() -> None:
+    for api in _feature.apis:
+        path, _, name = api.rpartition(".")
+        owner = pkgutil.resolve_name(path)
+        setattr(owner, name, _telling(getattr(owner, name)))
+
+
+def _telling(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if _listeners and not _is_ours(sys._getframe().f_back):
+            _tell()
+        return result
+
+    return call
+
+
+def _is_ours(frame: types.FrameType | None) -> bool:
+    """Whether dpfast made the call, directly or through `torch.cuda`."""
+    while frame is not None:
+        if not (module := frame.f_globals.get("__name__") or "").startswith("torch.cuda"):
+            return module.startswith(_PACKAGE)
+        frame = frame.f_back
+    return False
+
+
+@never_compiled
+def _tell() -> None:
+    for reference in _listeners.copy():
+        if (listener := reference()) is not None:
+            listener.on_stream_use()

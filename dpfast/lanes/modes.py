@@ -76,9 +76,10 @@ class Modes:
 @contextlib.contextmanager
 def _seeded_from_cpu(devices: Sequence[torch.device]) -> Iterator[None]:
     """The first GPU's seed counts too: it stays as it is until the recomputation, while its offset may move."""
-    indices = [device.index for device in dict.fromkeys(devices) if device.type == "cuda"]
-    generators = [torch.cuda.default_generators[index] for index in indices]
-    seed = _draw(torch.default_generator.clone_state()) ^ (generators[0].initial_seed() % 2**63 if generators else 0)
+    indices = [device.index for device in devices if device.type == "cuda"]
+    generators = [torch.cuda.default_generators[index] for index in sorted(set(indices))]
+    apart = torch.cuda.default_generators[indices[0]].initial_seed() - torch.initial_seed() if indices else 0
+    seed = (_draw(torch.default_generator.clone_state()) + apart) % 2**63
     states = [generator.get_state() for generator in generators]
     for position, generator in enumerate(generators):
         generator.manual_seed(seed + position)

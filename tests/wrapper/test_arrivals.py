@@ -261,9 +261,8 @@ def test_a_layer_starts_before_later_weights_have_arrived():
         return self.first(x) @ dict.__getitem__(self.last._parameters, "weight")
 
     model, x = pair(Function(forward, first=linear(), last=linear()), 2)[0], randn(4, 4)
-    for _ in range(2):
-        model(x)
+    for _ in range(3):
         model.load_state_dict(copy.deepcopy(model.state_dict()))
-    with vgpu.trace(expect_races=True) as trace:
-        model(x)
+        with vgpu.trace(expect_races=True) as trace:
+            model(x)
     assert trace.races

@@ -80,6 +80,22 @@ def leave_pool(index: int, pool: Any) -> None:
         _C._cuda_releasePool(index, pool)
 
 
+@private(
+    "torch._C._cuda_clearCublasWorkspaces",
+    otherwise=lambda callback: None,
+    without="threads may take their cuBLAS workspaces at once",
+)
+def after_clearing_workspaces(callback: Callable[[], None]) -> None:
+    """From now on, call it whenever Python code has made torch free all of cuBLAS's workspaces."""
+    clear = _C._cuda_clearCublasWorkspaces
+
+    def clear_and_tell() -> None:
+        clear()
+        callback()
+
+    _C._cuda_clearCublasWorkspaces = clear_and_tell
+
+
 @functools.cache
 def load_linalg() -> None:
     """Load the library that torch would load at the first `linalg` call: that loader fails in two threads at once."""

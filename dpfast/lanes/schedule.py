@@ -17,6 +17,7 @@ from ..plan import Lane
 from .barrier import Abandoned, LaneBarrier
 from .modes import Modes
 from .workers import shared_pool
+from .workspaces import Start, Workspaces
 
 
 class Job(NamedTuple):
@@ -43,6 +44,7 @@ class Schedule:
 
     def __init__(self) -> None:
         self._pool = shared_pool()
+        self._workspaces = Workspaces()
         self._running: list[threading.Event] = []
 
     def run(self, jobs: Sequence[Job], modes: Modes, in_turn: bool, barrier: LaneBarrier | None) -> list[Any] | Failure:
@@ -54,12 +56,19 @@ class Schedule:
         outcomes: list[Any] = [None] * len(jobs)
         if others and jobs[0].lane.device.type == "cuda":
             _torch.load_linalg()
+        devices = [job.lane.device for job in jobs]
+        run = functools.partial(_work, jobs, outcomes=outcomes, barrier=barrier, modes=modes)
+        tasks = [(devices[seats[0]], functools.partial(contextvars.copy_context().run, run, seats)) for seats in others]
         try:
-            for seats in others:
-                task = functools.partial(contextvars.copy_context().run, _work, jobs, seats, outcomes, barrier, modes)
-                done = forks.event()
-                self._pool.start(jobs[seats[0]].lane.device, task, done)
-                self._running.append(done)
+            if kind := self._workspaces.lacking(devices, len(teams), modes):
+                with contextlib.closing(Start(modes)) as start:
+                    for device, task in tasks:
+                        start.on_worker(device, task, functools.partial(self._start, device))
+                    start.on_caller([devices[own[0]]] if others else [], list(dict.fromkeys(devices)))
+                self._workspaces.served(kind)
+            else:
+                for device, task in tasks:
+                    self._start(device, task)
             _work(jobs, own, outcomes, barrier, None)
             self.drain()
         except BaseException:
@@ -71,6 +80,11 @@ class Schedule:
             return outcomes
         outcomes.clear()  # the error's frames refer to this list
         return failure
+
+    def _start(self, device: torch.device, task: Callable[[], None]) -> None:
+        done = forks.event()
+        self._pool.start(device, task, done)
+        self._running.append(done)
 
     def drain(self) -> None:
         """Wait for the lanes of this call, or of one that was interrupted."""

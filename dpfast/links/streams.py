@@ -34,10 +34,14 @@ def current(devices: Iterable[torch.device]) -> list[Stream]:
 
 
 def side(device: torch.device, role: Role) -> Stream:
-    """A device's stream for one job, shared by all wrappers. Those for traffic outrank the model's kernels."""
+    """A device's stream for one job, shared by all wrappers. Those for traffic outrank the model's kernels.
+
+    Torch deals out the 32 streams of each priority in turn, and programs ask for 0 or -1. Another thread that held the
+    capture stream would have its work captured. Replayed kernels may keep that stream's priority.
+    """
     stream = _sides.get((device, role))
     if stream is None and device.type == "cuda":
-        stream = _sides.setdefault((device, role), torch.cuda.Stream(device, priority=0 if role == "capture" else -1))
+        stream = _sides.setdefault((device, role), torch.cuda.Stream(device, priority=-2 if role == "capture" else -3))
     return stream
 
 

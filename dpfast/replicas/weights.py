@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _torch
 from ..links import Route, place, streams
@@ -40,15 +40,15 @@ class LaneWeights:
     exotic: dict[int, Tensor]  # what no bucket can hold, such as sparse tensors
     untracked: Sequence[int]  # values whose gradients are not needed
     arrivals: Arrivals  # whoever reads or writes `values` other than through a replica waits for these first
+    movable: Sequence[int] = ()  # those of `untracked` that forward may move, which must not move the user's own
 
     def tensors(self) -> list[Tensor]:
         """New tensors over the lane's memory. While any of them lives, that memory is not overwritten."""
         values = self.values
         tensors = list(values)
-        if not owns_weights(self.lane):
-            untracked = aliases(map(values.__getitem__, self.untracked), self.lane)
-            for index, tensor in zip(self.untracked, untracked, strict=True):
-                tensors[index] = tensor
+        shielded = self.movable if owns_weights(self.lane) else self.untracked
+        for index, tensor in zip(shielded, aliases(map(values.__getitem__, shielded), self.lane), strict=True):
+            tensors[index] = tensor
         for reduction, token in self.reductions:
             indices = reduction.group.indices
             attached = reduction.attach(token, self.lane, [values[index] for index in indices])
@@ -73,6 +73,7 @@ class Weights:
         self._lanes = 1  # the most that a call has had
         self._forks = False  # whether forward has read a weight on a stream of its own
         self._forms: Any = None
+        self._recurrent: set[int] = set()  # with cuDNN, `flatten_parameters()` moves an RNN's weights
         self._trained: set[int] = set()  # parameters that have needed a gradient at some time
         self._irregular: list[int] = []  # not dense, or not strided at all
         self._grouping: Any = None
@@ -104,7 +105,7 @@ class Weights:
                 arrivals = self.mirror.update(self._dense(snapshot, exotic), remote, route)
             if len(remote) == len(lanes):  # the first lane is idle, so no replica waits for the user's tensors
                 arrivals[0].wait_all()
-        prepared = []
+        prepared, movable = [], list(self._recurrent.intersection(untracked)) if self._recurrent else []
         for lane in lanes:
             own = arrivals.get(lane.index) or Arrivals(lane.device, len(tensors))
             self._choose_waits(own)
@@ -112,7 +113,7 @@ class Weights:
                 ([], tensors) if owns_weights(lane) else (self.mirror.copies(lane), self.mirror.values(lane))
             )
             placed = {index: place(tensors[index], lane.device, route) for index in exotic}
-            prepared.append(LaneWeights(lane, values, copies, reductions, placed, untracked, own))
+            prepared.append(LaneWeights(lane, values, copies, reductions, placed, untracked, own, movable))
         self._calls += any(own.events for own in arrivals.values())
         return prepared
 
@@ -161,6 +162,9 @@ class Weights:
             self.mirror.arrange(specs, [index in self._trained for index in range(count)], self._lanes)
             self._irregular = [index for index, plain in enumerate(regular) if not plain]
             self._forms, self._grouping = forms, None
+            rnns = [module for module in snapshot.modules if isinstance(module, nn.RNNBase)]
+            recurrent = {id(weight) for rnn in rnns for weight in rnn.parameters()}
+            self._recurrent = {index for index in range(count) if id(tensors[index]) in recurrent}
 
     def _regroup(self, tensors: list[Tensor], wanted: list[bool], exotic: list[int]) -> None:
         """A group is what needs gradients in one bucket. Autograd visits all its members if it reaches one.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.wrapper.oracle import HOME
-from tests.wrapper.replays import assert_trains_alike, strict
+from tests.wrapper.replays import assert_trains_alike, one_warning, strict
 
 pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("autocast", [False, True])]
 SIZES = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -38,6 +38,16 @@ def test_language_models_with_masks_and_dropout(name, autocast):
             return model(input_ids=tokens, attention_mask=mask, labels=labels).loss.mean()
 
     assert_trains_alike(language_model(name).to(HOME).train(), loss_of)
+
+
+def test_the_mask_that_transformers_builds_only_in_a_capture_is_reported(autocast):
+    def loss_of(model, _):
+        tokens = torch.randint(32, (4, 8))
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), labels=tokens[:, 0] % 2).loss.mean()
+
+    with one_warning("ops that an eager call does not"):
+        assert_trains_alike(language_model("bert").to(HOME).eval(), loss_of)
 
 
 @pytest.mark.parametrize(

@@ -348,6 +348,15 @@ def test_canary_leave_pool(side):
 
 
 @pytest.mark.cuda
+def test_canary_after_clearing_workspaces(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", torch._C._cuda_clearCublasWorkspaces)
+    told = []
+    _torch.after_clearing_workspaces(lambda: told.append(True))
+    torch._C._cuda_clearCublasWorkspaces()
+    assert told == [True]
+
+
+@pytest.mark.cuda
 def test_canary_bare_backward(side):
     started, finished = threading.Event(), []
 

@@ -22,11 +22,6 @@ trace.ASIDES.update(f"tests.vgpu.ops.{module.name}" for module in pkgutil.iter_m
 def strict(*rules):
     if machine.KIND == "virtual":
         vgpu.enforce(*rules)
-        if "cublas" in rules and torch.__version__ < "2.10":
-            # Their table of workspaces has no lock, and each test empties it. So autograd's threads fill it in turn.
-            for device in machine.lanes(4):
-                x = torch.ones(2, 2, device=device, requires_grad=True)
-                (x @ x).sum().backward()
 
 
 def replays(model):

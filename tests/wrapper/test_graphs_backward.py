@@ -126,7 +126,7 @@ def test_what_backward_writes_in_its_state_is_written_once():
 
 def test_a_setting_of_torch_around_backward_gets_a_capture_of_its_own():
     model, _ = pair(nn.Sequential(linear(), nn.Tanh()), 1, graphs=True)
-    contexts = [*(contextlib.nullcontext() for _ in range(4)), *(sdpa_kernel(SDPBackend.MATH) for _ in range(2))]
+    contexts = [contextlib.nullcontext()] * 4 + [sdpa_kernel(SDPBackend.FLASH_ATTENTION) for _ in range(2)]
     assert captures_in_backward(model, contexts) == [False] * 4 + [True, False]
 
 

@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from ... import _torch, forks
+from ...lanes.workspaces import take_workspaces
 from ...links import streams
 from ...pystate import collector
 from .turns import turns_on
 
 # Torch allows one capture at a time in a process. Nothing else touches the capture streams.
 _one_capture = forks.lock()
+_KEEPS_WORKSPACES = TorchVersion(torch.__version__) < "2.14"  # `_drop_workspaces` may have no effect there
+_workspace_pools: dict[torch.device, torch.cuda.MemPool] = {}
 
 
 @contextlib.contextmanager
@@ -37,6 +41,8 @@ def capture_stream(device: torch.device) -> Iterator[None]:
         try:
             torch.set_autocast_cache_enabled(False)  # a replay would go on using a kept cast
             with streams.using([side]):
+                if _KEEPS_WORKSPACES:
+                    _pin_workspaces(device)
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
@@ -91,11 +97,22 @@ def _abandon(graph: torch.cuda.CUDAGraph | None, device: torch.device, pool: Any
     _torch.leave_pool(device.index, pool)
 
 
+def _pin_workspaces(device: torch.device) -> None:
+    """Take the capture stream's cuBLAS workspaces, if it has none, from a pool that lasts and serves nothing else.
+
+    Lightning and torch.compile make torch free all workspaces. Graphs go on writing to them, which is harmless there.
+    """
+    if device not in _workspace_pools:
+        _workspace_pools[device] = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(_workspace_pools[device], device):
+        take_workspaces(device)
+
+
 def _drop_workspaces(device: torch.device) -> None:
     """Capture and destroy a graph, which makes torch forget the capture stream's cuBLAS workspaces.
 
     Destroying any graph does that, so no other graph may rely on them: each capture must find none, make its own in
-    its own pool, and leave none behind. Older releases forget none, which `turns` allows for. On them, this takes the
+    its own pool, and leave none behind. Older releases forget none, so they are pinned. On those, this takes the
     generator out of a failed capture.
     """
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()

@@ -1,7 +1,7 @@
 """Keeps the replays and captures on one device from running at once, whichever threads and streams they come from.
 
 Older releases of torch keep a stream's cuBLAS workspace for good. There, all graphs of a device and all later warm-ups
-write to the same one. If a capture allocated it, that capture's passes use the memory too, so a turn is a whole pass.
+write to the same one.
 """
 
 from __future__ import annotations

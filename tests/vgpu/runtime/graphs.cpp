@@ -1,4 +1,6 @@
 // Graphs. A capture stores closures, and a replay runs them in that order, each fork on a stream of its own.
+#include <utility>
+
 #include "state.h"
 
 using namespace runtime;
@@ -17,6 +19,13 @@ namespace {
 
 std::map<unsigned long long, Capture> captures;  // those under way, by id
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+std::set<void*> unlaunched;  // blocks of graphs that have not run
+
+// Inside its scope, this thread may allocate and free during a capture.
+struct Relaxed {
+  cudaStreamCaptureMode before = std::exchange(capture_mode, cudaStreamCaptureModeRelaxed);
+  ~Relaxed() { capture_mode = before; }
+};
 
 cudaError_t add(Stream* stream, vgpu::Work work, bool is_edge = false) {
   if (!stream->capture || !stream->capture->valid) return fail(cudaErrorStreamCaptureInvalidated);
@@ -95,6 +104,32 @@ extern "C" {
 
 bool vgpu_is_capturing(cudaStream_t handle) { LOCKED; return resolve(handle)->capture; }
 cudaError_t vgpu_capture(cudaStream_t handle, vgpu::Work work) { LOCKED; return add(resolve(handle), std::move(work)); }
+
+// Stream-ordered memory. What a capture allocates belongs to its graph, and exists only once that has been launched.
+cudaError_t cudaMallocAsync(void** pointer, size_t bytes, cudaStream_t handle) {
+  const Relaxed relaxed;
+  if (cudaError_t error = cudaMalloc(pointer, bytes)) return error;
+  LOCKED;
+  if (!resolve(handle)->capture) return cudaSuccess;
+  unlaunched.insert(*pointer);
+  return add(resolve(handle), [block = *pointer](cudaStream_t) { LOCKED; unlaunched.erase(block); });
+}
+cudaError_t cudaFreeAsync(void* pointer, cudaStream_t handle) {
+  {
+    LOCKED;
+    if (resolve(handle)->capture) return add(resolve(handle), [](cudaStream_t) {});  // the graph keeps the address
+    if (unlaunched.count(pointer)) return fail(cudaErrorInvalidValue);
+  }
+  const Relaxed relaxed;
+  return cudaFree(pointer);
+}
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t* pool, int) { *pool = nullptr; return cudaSuccess; }
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t, cudaMemPoolAttr, void* value) { *static_cast<uint64_t*>(value) = 0; return cudaSuccess; }
+cudaError_t cudaDeviceSetGraphMemAttribute(int, cudaGraphMemAttributeType, void*) { return cudaSuccess; }
+cudaError_t cudaDeviceGetGraphMemAttribute(int, cudaGraphMemAttributeType, void* value) { *static_cast<uint64_t*>(value) = 0; return cudaSuccess; }
+cudaError_t cudaMemPoolSetAccess(cudaMemPool_t, const cudaMemAccessDesc*, size_t) { return cudaSuccess; }
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t) { return cudaSuccess; }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) { std::swap(*mode, capture_mode); return cudaSuccess; }
 cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode) {

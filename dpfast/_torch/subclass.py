@@ -17,6 +17,7 @@ from .autograd import backward_id
 from .fallback import Feature, private
 
 _T = TypeVar("_T", bound=Tensor)
+_R = TypeVar("_R")
 _C: Any = torch._C
 _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
 _registering = forks.lock()
@@ -35,8 +36,10 @@ subclassing = Feature(
     "torch._C.DispatchKey",
     "torch._C._DisableFuncTorch",
     "torch._C._DisableTorchDispatch",
+    "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._autograd.CreationMeta",
     "torch._C._autograd._set_creation_meta",
+    "torch._C._dispatch_keys",
     "torch._C._set_storage_data_ptr_access_error_msg",
     "torch._C._set_throw_on_mutable_data_ptr",
     "torch._C._storage_address",
@@ -117,6 +120,11 @@ def watch_data_assignment(notify: Callable[[Tensor], object]) -> None:
             _libraries[0].impl("_has_compatible_shallow_copy_type", check, "PythonTLSSnapshot")
 
 
+def dispatches_to_python(tensor: Tensor) -> bool:
+    """Whether a tensor's operators go to `__torch_dispatch__`. That is settled when it is made."""
+    return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -169,7 +177,18 @@ def operators(names: str) -> list[Any]:
     return [op for op in found if op is not None]
 
 
-@functools.cache
+def cached_for_aten(function: Callable[[Any], _R]) -> Callable[[Any], _R]:
+    """`functools.cache` for a function of an operator, which keeps no user's operator, or its kernels, alive."""
+    cached = functools.cache(function)
+
+    @functools.wraps(function)
+    def call(op: Any) -> _R:
+        return cached(op) if op.namespace == "aten" else function(op)
+
+    return call
+
+
+@cached_for_aten
 def is_composite(op: Any) -> bool:
     """Whether an operator is written in terms of others. Only inference mode lets these reach a subclass."""
     has_kernel = op.has_kernel_for_dispatch_key
@@ -183,6 +202,17 @@ def decompose(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def written_arguments(op: Any) -> list[tuple[int, str]]:
     arguments = enumerate(op._schema.arguments)
     return [(i, argument.name) for i, argument in arguments if argument.alias_info and argument.alias_info.is_write]
+
+
+def counting_writes(op: Any) -> contextlib.AbstractContextManager[None]:
+    """From `__torch_dispatch__`: let the writes of `op` reach the version counters, as they do with plain tensors.
+
+    An operator that returns nothing, such as `_foreach_add_`, may leave that to those which it calls.
+    """
+    key = _C.DispatchKey.ADInplaceOrView
+    if op._schema.returns or op.has_kernel_for_dispatch_key(key):
+        return contextlib.nullcontext()
+    return _C._SetExcludeDispatchKeyGuard(key, False)
 
 
 def _call_clone(function: Any, classes: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

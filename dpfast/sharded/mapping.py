@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import _torch, tree
+from .draws import as_first_run, own_draws
 from .interrupts import interruptible
-from .table import Call, DeclinedError, Site
-from .tensor import placement, plain
+from .table import DeclinedError, Site, site_of
+from .tensor import plain
 
 
 @_torch.never_compiled
@@ -22,14 +23,16 @@ def map_shards(fn: Callable[..., Any], *args: Any) -> Any:
 
     `fn` must treat rows independently and leave its arguments unchanged. A tensor with as many rows on the sharded
     axis is cut to match, and any other goes whole to each shard. `fn` returns a tensor that keeps its rows, or a
-    tuple, list or dict of them, and so does this.
+    tuple, list or dict of them, and so does this. Each shard draws random numbers of its own.
     """
     given = tree.opened(args, "map_shards' args")
     tensors = [leaf for leaf in _leaves(given) if isinstance(leaf, Tensor)]
-    if all(placement(tensor) is None for tensor in tensors):
-        return fn(*args)
+    with as_first_run(fn, tensors, site_of(tensors, "map_shards")) as site:
+        return fn(*args) if site is None else _map(fn, given, tensors, site)
+
+
+def _map(fn: Any, given: Any, tensors: Sequence[Tensor], site: Site) -> Any:
     with _torch.no_subclass_function():
-        site = Call(fn, args, {}, "map_shards").site(*tensors)
         rows = (sum(site.where.sizes),)
         try:
             parts = site.split([(t, site.dim if t.shape[site.dim : site.dim + 1] == rows else None) for t in tensors])
@@ -38,7 +41,8 @@ def map_shards(fn: Callable[..., Any], *args: Any) -> Any:
             raise ValueError(
                 f"map_shards got tensors that are {seen}. Pass dense tensors on {site.origin.device}."
             ) from None
-    results = [_run(fn, given, tensors, *share) for share in zip(parts, site.where.devices, strict=True)]
+    with own_draws(site):
+        results = [_run(fn, given, tensors, *share) for share in zip(parts, site.where.devices, strict=True)]
     columns = list(zip(*map(_leaves, results), strict=True))
     return _rebuilt(results[0], [column[0] for column in columns], [_assemble(site, column) for column in columns])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -56,7 +55,7 @@ def dispatch(_: type, func: Any, classes: Sequence[type], args: Any = (), kwargs
         return _joined(func, args, kwargs, ours, op, copies_do=kind in ("read", "write"))
 
 
-@functools.cache
+@_torch.cached_for_aten
 def _kind(func: Any) -> Literal["composite", "view", "read", "write", "unknown"]:
     if _torch.is_composite(func):
         return "composite"
@@ -111,7 +110,7 @@ def _joined(func: Any, args: Any, kwargs: Any, ours: Sequence[ShardedTensor], op
         else:
             usable[id(tensor)] = copy
     given = replace_sharded((args, kwargs), lambda tensor: usable.get(id(tensor), tensor)) if usable else (args, kwargs)
-    with _torch.no_dispatch():
+    with _torch.no_dispatch(), _torch.counting_writes(func):
         result = func(*given[0], **given[1])
     lent = set(map(_torch.storage_id, usable.values()))
     if lent and any(

@@ -16,8 +16,8 @@ from . import reshaping, table
 from .geometry import Placement
 from .interrupts import interruptible
 from .operators import caller, dispatch, replace_sharded, sharded_in
-from .store import Origin
-from .tensor import ShardedTensor, assemble, fill, lasting_alias, layout_of, placement, plain, spread, unwrap, view_of
+from .store import NO_SHARDS, Origin
+from .tensor import ShardedTensor, assemble, fill, layout_of, placement, plain, spread, stand_in, unwrap, view_of
 
 
 def _getters(names: str) -> set[Any]:
@@ -66,8 +66,13 @@ def _function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs:
     if func is torch.nn.functional.l1_loss and "weight" not in kwargs:
         kwargs = kwargs | {"weight": _torch.l1_loss_weight()}
     ours = sharded_in(args, kwargs)
+    # A plain tensor whose `__class__` was assigned sends us no operators, so its views could not be of this class.
+    if relabelled := [t for t in ours if t._store is NO_SHARDS and not _torch.dispatches_to_python(t)]:
+        for tensor in relabelled:
+            tensor.__class__ = Tensor  # type: ignore[assignment]
+        return func(*args, **kwargs)
     if ours and any(cls is not ShardedTensor and cls is not Tensor for cls in classes):
-        args, kwargs = replace_sharded((args, kwargs), lambda tensor: lasting_alias(tensor, op))
+        args, kwargs = replace_sharded((args, kwargs), lambda tensor: stand_in(tensor, op))
         return func(*args, **kwargs)  # another subclass has its own rules, and knows only plain tensors
     with _torch.no_subclass_function():
         for tensor in ours:

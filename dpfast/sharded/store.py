@@ -6,14 +6,13 @@ the model itself may go on sharing the old shard.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, forks
 from ..links import Route, move, streams
 from .geometry import Placement, StridedView, dense, locate, resized
 
@@ -42,7 +41,7 @@ class Store:
         self._home = streams.of(origin.device)
         self._copies: dict[StridedView, Tensor] = {}
         self._arrival: streams.Event = None
-        self.lock = threading.RLock()  # lanes and autograd's threads may reach one tensor together
+        self.lock = forks.lock()  # lanes and autograd's threads may reach one tensor together
 
     @property
     def memory(self) -> torch.UntypedStorage | None:
@@ -197,6 +196,23 @@ class _Reinterpreted(Store):
             memory = self._source.join(op)
             self._shards, self._copies = [], {}
             return memory
+
+
+class _NoShards(Store):
+    """Stands behind every tensor that has had its own memory from the start, as a store that was joined long ago."""
+
+    def __init__(self) -> None:
+        self.placement, self.lock, self._nothing = Placement(0, (), ()), forks.lock(), torch.UntypedStorage()
+
+    @property
+    def memory(self) -> torch.UntypedStorage:
+        return self._nothing
+
+    def join(self, op: str) -> torch.UntypedStorage:
+        return self._nothing
+
+
+NO_SHARDS = _NoShards()
 
 
 def gathered_order(pieces: Sequence[Tensor]) -> Sequence[int]:

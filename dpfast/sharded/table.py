@@ -132,11 +132,10 @@ class Call:
         return list(tensors_in((*self.args, *self.kwargs.values())))
 
     def site(self, *candidates: Tensor) -> Site:
-        """The site of the first candidate that is still sharded."""
-        for tensor in candidates:
-            if isinstance(tensor, ShardedTensor) and (where := placement(tensor)) is not None:
-                return Site(where, tensor._store.origin, self.op)
-        raise DeclinedError
+        """`site_of` the candidates, or else the call is declined."""
+        if (found := site_of(candidates, self.op)) is None:
+            raise DeclinedError
+        return found
 
     def each(self, site: Site, axis: Callable[[Tensor], int | None]) -> list[Any]:
         """Make this call beside each shard, with every tensor in it cut on `axis(tensor)`."""
@@ -147,6 +146,14 @@ class Call:
         given = iter(tensors)
         args, kwargs = replace_tensors((self.args, self.kwargs), lambda _: next(given))
         return self.func(*args, **kwargs)
+
+
+def site_of(candidates: Iterable[Tensor], op: str) -> Site | None:
+    """The site of the first candidate that is still sharded."""
+    for tensor in candidates:
+        if isinstance(tensor, ShardedTensor) and (where := placement(tensor)) is not None:
+            return Site(where, tensor._store.origin, op)
+    return None
 
 
 def axis_of(dim: Any, ndim: int) -> int:

@@ -17,25 +17,29 @@ from torch.autograd.forward_ad import unpack_dual
 from .. import _torch
 from ..links import Route, streams
 from ..links.transfer import Cut, gather_many, scatter_many
+from .attributes import PrivateStateTensor, real_dict
 from .checkpoints import open_gate, save_gate
 from .geometry import Placement, StridedView, bounds, dense, resized
 from .interrupts import interruptible
-from .store import Origin, Store, conformed, conforms, gathered_order
+from .store import NO_SHARDS, Origin, Store, conformed, conforms, gathered_order
 
 
-class ShardedTensor(Tensor):
+class ShardedTensor(PrivateStateTensor):
     """A tensor on the output device whose rows are still on the devices that computed them.
 
     Row-wise ops and the standard losses run where the rows are. Any other op joins the shards, once.
     """
 
     # `protocols.py` adds `__torch_function__` and `__torch_dispatch__`, whose rules are built on this module.
-    _store: Store
-    _filled = False  # it has been given the joined memory
+    # These defaults describe a plain tensor that other code has cast to this class: it has its memory already.
+    _store: Store = NO_SHARDS
+    _filled = True
     _viewed = False
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
-        raise TypeError('A ShardedTensor comes from FastDataParallel(outputs="sharded"), and cannot be built directly.')
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__" and value is not ShardedTensor and _torch.dispatches_to_python(self):
+            _become_plain(self)
+        super().__setattr__(name, value)
 
     @property
     def shards(self) -> tuple[Tensor, ...]:
@@ -60,7 +64,7 @@ class ShardedTensor(Tensor):
         return _keeping_grad_flag(self, values).numpy(force=force)
 
     def as_subclass(self, cls: Any) -> Any:
-        return lasting_alias(self, "as_subclass").as_subclass(cls)
+        return stand_in(self, "as_subclass").as_subclass(cls)
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return plain(self, "print").__repr__(**options)
@@ -117,7 +121,7 @@ def assemble(shards: Sequence[Tensor], dim: int, origin: Origin, order: Sequence
 
 def placement(tensor: Tensor) -> Placement | None:
     """Where a tensor's rows are. None for a plain or joined tensor, and for a view that mixes the rows."""
-    if not isinstance(tensor, ShardedTensor):
+    if not isinstance(tensor, ShardedTensor) or tensor._store is NO_SHARDS:
         return None
     with _torch.no_subclass_function():
         tensor._store.note_checkpoint()
@@ -139,7 +143,7 @@ def plain(tensor: Tensor, op: str = "full") -> Tensor:
     if not isinstance(tensor, ShardedTensor):
         return tensor
     with _torch.no_subclass_function():
-        values = tensor._store.copy(layout_of(tensor), op)
+        values = None if tensor._filled else tensor._store.copy(layout_of(tensor), op)
         return alias(tensor, op) if values is None else _Copy.apply(tensor, (values,))
 
 
@@ -176,6 +180,28 @@ def lasting_alias(tensor: ShardedTensor, op: str) -> Tensor:
         return _torch.strided_alias(tensor)
 
 
+def stand_in(tensor: ShardedTensor, op: str) -> Tensor:
+    """A `lasting_alias` with the tensor's attributes, for another subclass, which may hand those on."""
+    other = lasting_alias(tensor, op)
+    other.__dict__ = vars(tensor)
+    return other
+
+
+def _become_plain(tensor: ShardedTensor) -> None:
+    """Make the object stand for a plain alias of its tensor, whose operators only this class could serve."""
+    with _torch.like_inference(tensor), torch.enable_grad():
+        other = stand_in(tensor, "assigning to __class__")
+    if tensor.is_leaf:
+        grad, attributes = tensor.grad, vars(other)
+        other = _keeping_grad_flag(tensor, other.detach())
+        other.grad, other.__dict__ = grad, attributes
+    private, shown = real_dict.__get__(tensor), vars(other)
+    with _torch.no_subclass_function():
+        _torch.exchange(tensor, other)
+    real_dict.__set__(tensor, shown)
+    other.__dict__, other.__class__ = private, ShardedTensor
+
+
 def fill(tensor: ShardedTensor, op: str) -> ShardedTensor:
     """Join, and give this tensor the joined memory. Its other views get it when they are next used."""
     with tensor._store.lock:
@@ -189,14 +215,14 @@ def fill(tensor: ShardedTensor, op: str) -> ShardedTensor:
 def view_of(store: Store, layout: StridedView, is_gradient: bool = False) -> ShardedTensor:
     nbytes = store.layout.numel * store.dtype.itemsize
     tensor = _torch.hollow(ShardedTensor, *layout, store.dtype, store.origin.device, nbytes, is_gradient)
-    tensor._store = store
+    real_dict.__set__(tensor, {"_store": store, "_filled": False, "_shown": {}})
     return tensor
 
 
 def twin(view: Tensor, store: Store) -> ShardedTensor:
     """A plain view of a joined tensor, as one of this class."""
     other = view.as_subclass(ShardedTensor)
-    other._store, other._filled = store, True
+    real_dict.__set__(other, {"_store": store, "_shown": {}})
     return other
 
 
@@ -278,9 +304,7 @@ def _keeping_grad_flag(tensor: Tensor, values: Tensor) -> Tensor:
 
 def _as_leaf(tensor: ShardedTensor, op: str) -> Tensor:
     leaf = _keeping_grad_flag(tensor, plain(tensor, op).detach())
-    vars(leaf).update(
-        {name: value for name, value in vars(tensor).items() if name not in ("_store", "_filled", "_viewed")}
-    )
+    vars(leaf).update(vars(tensor))
     return leaf
 
 

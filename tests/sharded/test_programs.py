@@ -1,19 +1,14 @@
-"""Generated programs of many ops, hooks and streams, on two wrappers' outputs and on plain tensors.
+"""Generated programs of many ops, hooks and streams, on two wrappers' outputs and on plain tensors."""
 
-`DPFAST_ALL_SAMPLES=1` runs many more.
-"""
-
+import collections
 import contextlib
 import copy
 import math
-import os
 import pickle
 import random
 
 import pytest
 import torch
-from hypothesis import Phase, given, note, settings
-from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -50,13 +45,15 @@ VIEWS = """
     a.diagonal(0, i, j) | a.unflatten(i, (-1, 2)) | a.unfold(i, 2, 2) | a[None].expand(2, *a.shape) * 1
 """
 WRITES = """
-    a.mul_(P(a)) | a.add_(b.clone()) | a.relu_() | a.copy_(b * 2) | a.masked_fill_(P(a) > 0, 1.0) | a.data.mul_(1)
+    a.mul_(P(a)) | a.add_(b.clone()) | a.relu_() | a.copy_(b * 2) | a.masked_fill_(P(a) > 0, 1.0)
     a.__setitem__(0, 1.5) | a.__setitem__(a > 0.01, 0.0) | a.__setitem__((..., 0), b[..., 0].clone())
     a.unsqueeze_(i) | a.transpose_(i, j) | a.squeeze_() | torch._foreach_add_([a], 1) | a.cumsum_(i)
+    (a.data.mul_(1), a)[1]
 """
 PURE, VIEWS, WRITES = (
     [op.strip() for op in text.strip().replace("\n", "|").split("|")] for text in (PURE, VIEWS, WRITES)
 )
+RESHAPES = ["a.unsqueeze_(i)", "a.transpose_(i, j)", "a.squeeze_()"]
 
 
 def P(like, shape=None):
@@ -117,7 +114,8 @@ def grow(rng, actual, expected, log):
             with side_stream(like.device) if aside else contextlib.nullcontext():
                 got = eval(op, NAMES | numbers | {"a": actual[first], "b": actual[second]})
         except RuntimeError as error:
-            if "Call retain_grad() afterwards" in str(error):
+            watched = any("retain_grad" in step[0] for step in log[1:])
+            if watched and op in RESHAPES and "Call retain_grad() afterwards" in str(error):  # a documented limit
                 return False
             raise
         if isinstance(wanted, torch.Tensor) and wanted.numel() < 3000:
@@ -130,6 +128,21 @@ def backward(values, chosen):
     sum((values[n] * P(values[n])).sum() if n % 2 else values[n].sum() for n in chosen).backward()
 
 
+def backward_runs(expected, chosen):
+    try:
+        backward(expected, chosen)
+    except RuntimeError:  # a write has spoilt what was saved
+        return False
+    return True
+
+
+def keeps_gradient(expected):
+    try:
+        return expected.is_leaf or expected.retains_grad
+    except RuntimeError:  # torch refuses to look at some views after a write
+        return False
+
+
 def same(actual, expected):
     assert (actual is None) == (expected is None)
     if expected is not None:
@@ -138,6 +151,7 @@ def same(actual, expected):
 
 
 def compare_program(rng, log):
+    """Returns how far torch let the comparison get."""
     shape = [rng.randint(1, 4) for _ in range(rng.randint(1, 4))]
     dim = rng.choice([0, 0, 0, min(1, len(shape) - 1)])
     shape[dim] = rng.randint(1, 9)
@@ -148,30 +162,30 @@ def compare_program(rng, log):
     log.append((shape, dim, device))
     actual, expected = outputs(rng, ours, dim, device), [x * 1 for x in theirs]
     if not grow(rng, actual, expected, log):
-        return
+        return "refused"
     chosen = [n for n, value in enumerate(expected) if value.requires_grad and rng.random() < 0.6]
     log.append(chosen)
-    try:
-        backward(expected, chosen)
-    except (RuntimeError, AttributeError):  # a write has spoilt what was saved, or nothing was chosen
-        pass
-    else:
+    differentiated = bool(chosen) and backward_runs(expected, chosen)
+    if differentiated:
         backward(actual, chosen)
         for got, wanted in zip(ours + actual, theirs + expected, strict=True):
-            with contextlib.suppress(RuntimeError):  # torch refuses to look at some views after a write
-                if wanted.is_leaf or wanted.retains_grad:
-                    same(got.grad, wanted.grad)
+            if keeps_gradient(wanted):
+                same(got.grad, wanted.grad)
     for got, wanted in zip(actual, expected, strict=True):
         same(got, wanted)
+    return "gradients" if differentiated else "values"
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=3000 if os.environ.get("DPFAST_ALL_SAMPLES") == "1" else 100, phases=[Phase.generate])
-@given(seed=st.integers(0, 2**32))
-def test_programs_equal_those_on_plain_tensors(seed):
-    log = []
-    try:
-        compare_program(random.Random(seed), log)
-    except Exception:
-        note("\n".join(map(str, log)))
-        raise
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1000), marks=pytest.mark.long)], ids=str)
+def test_programs_equal_those_on_plain_tensors(seeds):
+    outcomes = collections.Counter()
+    for seed in seeds:
+        log = []
+        try:
+            outcomes[compare_program(random.Random(seed), log)] += 1
+        except Exception:
+            print(f"seed {seed}", *log, sep="\n")
+            raise
+    assert outcomes["gradients"] > len(seeds) / 3
+    assert outcomes["refused"] < len(seeds) / 4

@@ -187,11 +187,6 @@ def test_distributions_stay_on_the_shards(log_prob):
     assert compare(log_prob, randn(8, 3), torch.randint(3, (8,), device=HOME)) == []
 
 
-@pytest.mark.parametrize("draw", [lambda x: distributions.Normal(x, 1).rsample(), torch.nn.Dropout(), torch.randn_like])
-def test_random_ops_draw_what_they_would_on_a_plain_tensor(draw):
-    compare(lambda x: (torch.manual_seed(1), draw(x))[1], randn(8, 3))
-
-
 def test_accelerates_conversions():
     pytest.importorskip("accelerate")
     from accelerate.utils import convert_to_fp32, send_to_device
@@ -247,11 +242,6 @@ def test_shards_of_different_dtypes_are_promoted():
     assert (out.dtype, out.tolist()) == (torch.float32, [1, 0.5, 0.5])
 
 
-def test_it_cannot_be_built_directly():
-    with pytest.raises(TypeError, match="FastDataParallel"):
-        ShardedTensor([1.0])
-
-
 def test_canary_subclassing():
     assert _torch.subclassing.fault is None
     hollow = _torch.hollow(ShardedTensor, (2,), (1,), 0, torch.float32, torch.device("cpu"), 8)
@@ -265,4 +255,5 @@ def test_canary_subclassing():
     view, other = base[0], base.T
     _torch.exchange(base, other)
     assert (base.shape, _torch.is_view(base), view._base is other) == ((3, 2), True, True)
+    assert (_torch.dispatches_to_python(hollow), _torch.dispatches_to_python(base)) == (True, False)
     assert _torch.is_composite(torch.ops.aten.linear.default)

@@ -215,3 +215,16 @@ def test_a_function_may_reshape_its_input_unless_that_has_a_view():
     for tensor in (out, view):
         with pytest.raises(RuntimeError, match=r"autograd Function.*tensor\.full\(\)"):
             Transposes.apply(tensor)
+
+
+@pytest.mark.parametrize("device", [HOME, "cpu"], ids=["home", "cpu"])
+@pytest.mark.parametrize("written", ["sharded", "plain"])
+def test_a_foreach_write_to_what_was_saved_is_noticed(device, written):
+    out, other = shard(randn(8, 3, device=device)), randn(8, 3, device=device) * 1
+    target, operand = (out, other) if written == "sharded" else (other, out)
+    loss = target.sin().sum()
+    torch._foreach_add_([target], [operand])
+    assert target._version == 1
+    if written == "plain":  # the shards that autograd has saved stay as they were
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

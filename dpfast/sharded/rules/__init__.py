@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from ... import _torch
@@ -10,7 +9,7 @@ from ..table import RULES, Rule
 from . import axiswise, elementwise, indexing, layers, losses, reductions, rows, writes  # noqa: F401
 
 
-@functools.cache
+@_torch.cached_for_aten
 def operator_rule(op: Any) -> Rule | None:
     """The rule for an ATen operator that is no view."""
     if op in RULES or not elementwise.is_elementwise(op):

@@ -107,4 +107,4 @@ def test_a_child_of_forward_that_goes_on_with_the_call_does_not_wait_for_the_oth
     finally:
         if os.getpid() != parent:
             os._exit(0)
-    assert exit_code(*children) != -signal.SIGALRM  # how a child ends when its only thread does is up to Python
+    assert exit_code(*children) == 0

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import functools
+import os
 import queue
 import sysconfig
 import threading
@@ -55,8 +57,8 @@ class Pool:
             done.wait(1)  # a finalizer that runs there may need a lock that the caller holds
 
     def _forget_threads(self) -> None:
-        for _, inbox in self._threads:  # if forward forked, the child is one of them, and ends with its lane
-            inbox.put(None)
+        for _, inbox in self._threads:  # if forward forked on one, that is all the child has, and it ends with its lane
+            inbox.put((functools.partial(os._exit, 0), forks.event()))
         self._idle.clear()
         self._threads.clear()
 

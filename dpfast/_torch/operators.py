@@ -9,13 +9,6 @@ import torch
 
 from .fallback import ONE_DEVICE, Feature
 
-schemas = Feature(
-    "schemas",
-    "torch._C.FunctionSchema",
-    without=ONE_DEVICE,
-    probe=lambda: schema_of(torch.ops.aten.add_.Tensor).written == ("self",),
-)
-
 
 class Schema(NamedTuple):
     defaults: dict[str, Any]  # of all arguments, in order, with None for those that have none
@@ -34,3 +27,11 @@ def schema_of(op: Any) -> Schema:
         any(argument.kwarg_only for argument in written),
         op._schema.overload_name or "default",
     )
+
+
+schemas = Feature(
+    "schemas",
+    "torch._C.FunctionSchema",
+    without=ONE_DEVICE,
+    probe=lambda: schema_of(torch.ops.aten.add_.Tensor).written == ("self",),
+)

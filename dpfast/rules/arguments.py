@@ -36,11 +36,13 @@ def written(op: Any) -> tuple[str, ...]:
 
 def hidden_writes(op: Any, named: Mapping[str, Any]) -> tuple[str, ...]:
     """The arguments that this call writes to, though the schema does not declare it."""
-    if op.namespace != "aten" or name_of(op) not in _KEEP_STATISTICS:
-        return ()
-    if not named.get("training", named.get("use_input_stats", True)):
-        return ()
-    return tuple(name for name in ("running_mean", "running_var") if named[name] is not None)
+    name = name_of(op) if op.namespace == "aten" else ""
+    names: tuple[str, ...] = ()
+    if name in _KEEP_STATISTICS and named.get("training", named.get("use_input_stats", True)):
+        names = ("running_mean", "running_var")
+    elif name == "_cudnn_rnn" and named["train"] and named["dropout"]:
+        names = ("dropout_state",)
+    return tuple(name for name in names if named[name] is not None)
 
 
 @functools.cache

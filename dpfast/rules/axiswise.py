@@ -2,31 +2,93 @@
 
 from __future__ import annotations
 
+import math
+
 from .layout import Call, Layout, Pool, axes_of, axis_of, require
 from .table import rule
 
-_POOLS = {"sum": Pool.SUM, "nansum": Pool.SUM, "mean": Pool.MEAN, "amax": Pool.MAX, "any": Pool.MAX}
-_POOLS |= {"amin": Pool.MIN, "all": Pool.MIN}
+SUM, MAX, MIN = Pool.SUM, Pool.MAX, Pool.MIN
+
+_POOLS: dict[str, tuple[Pool, ...]] = {
+    **dict.fromkeys(("sum", "nansum", "count_nonzero"), (SUM,)),
+    **dict.fromkeys(("amax", "any", "_is_any_true"), (MAX,)),
+    **dict.fromkeys(("amin", "all", "_is_all_true"), (MIN,)),
+    "mean": (Pool.MEAN,),
+    "aminmax": (MIN, MAX),
+}
+_NORMS = {0: SUM, 1: SUM, math.inf: MAX, -math.inf: MIN}  # the other orders take a root of the sum
 
 
-@rule("""
-    sum nansum mean amax amin any all max.default min.default max.dim min.dim argmax argmin prod var std var_mean
-    std_mean logsumexp linalg_vector_norm
-""")
+@rule(" ".join(_POOLS))
+@rule("max min argmax argmin median nanmedian mode kthvalue prod var std var_mean std_mean logsumexp")
+@rule("linalg_vector_norm")
 def reduction(c: Call) -> Layout:
-    axes = axes_of(c.args.get("dim"), c.lead.ndim)
+    dims = c.args.get("dim")
+    require(len(c.operands) == 1)
+    require(c.name not in ("any", "all") or dims not in ([], ()))  # for these two, no axis does not mean all
+    axes = axes_of(dims, c.lead.ndim)
     if c.axis not in axes:
         return c.layout([c.axis], c.axis if c.args.get("keepdim") else c.axis - sum(axis < c.axis for axis in axes))
-    pools = _POOLS if "dim" in c.args else _POOLS | {"max": Pool.MAX, "min": Pool.MIN}
-    require(c.name in pools)
-    return c.layout([c.axis], pools[c.name])
+    if c.name in ("max", "min"):
+        require(dims is None)  # or they also say where it is
+        return c.layout([c.axis], MAX if c.name == "max" else MIN)
+    if c.name == "linalg_vector_norm":
+        require(c.args["ord"] in _NORMS)
+        return c.layout([c.axis], _NORMS[c.args["ord"]])
+    require(c.name in _POOLS)
+    return c.layout([c.axis], *_POOLS[c.name])
+
+
+@rule("histc")
+def histogram(c: Call) -> Layout:
+    require(c.args["min"] != c.args["max"])  # or the data sets the range
+    return c.layout([c.axis], SUM)
 
 
 @rule("""
-    _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod sort topk glu
-    glu_backward gather scatter scatter_add
+    _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod logcumsumexp
+    cummax cummin sort topk glu glu_backward slice_scatter flip roll rot90 _fft_r2c _fft_c2r _fft_c2c
 """)
 def along(c: Call) -> Layout:
+    require(c.axis not in axes_of(c.args.get("dim", c.args.get("dims")), c.lead.ndim))
+    return c.all_on(c.axis, c.axis)
+
+
+@rule("linalg_cross")
+def cross(c: Call) -> Layout:
     require(axis_of(c.args["dim"], c.lead.ndim) != c.axis)
-    require(all(tensor.shape[c.axis] == c.length for _, tensor in c.operands))
-    return c.layout([c.axis] * len(c.operands), c.axis)
+    return c.layout([c.beside(tensor, c.back) for _, tensor in c.operands], c.back)
+
+
+@rule("renorm")
+def renorm(c: Call) -> Layout:
+    """Its `dim` is the one axis that it leaves alone."""
+    return c.layout([axis_of(c.args["dim"], c.lead.ndim)], c.axis)
+
+
+_LAST_AXES = {
+    **dict.fromkeys(("view_as_complex", "multinomial", "_sample_dirichlet"), 1),
+    **dict.fromkeys(("tril", "triu"), 2),
+    **dict.fromkeys(("pixel_shuffle", "pixel_unshuffle"), 3),
+    "view_as_real": 0,
+}
+
+
+@rule(" ".join(_LAST_AXES))
+def along_the_last(c: Call) -> Layout:
+    require(-c.back > _LAST_AXES[c.name])
+    return c.layout([c.axis], c.axis)
+
+
+@rule("constant_pad_nd")
+def padded(c: Call) -> Layout:
+    at = 2 * (-c.back - 1)  # the pairs begin with the last axis
+    require(not any(c.args["pad"][at : at + 2]))
+    return c.layout([c.axis], c.axis)
+
+
+@rule("searchsorted")
+def searched(c: Call) -> Layout:
+    if c.axis < c.args["sorted_sequence"].ndim - 1:  # each row has a sequence of its own
+        return c.all_on(c.axis, c.axis)
+    return c.layout({"self": c.axis}, c.axis)

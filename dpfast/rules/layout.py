@@ -1,4 +1,9 @@
-"""What a rule is asked, and what it answers."""
+"""What a rule is asked, and what it answers.
+
+[Note: Own results]
+A backward op that takes what forward saved as `Pool.OWN` must run on shards if forward did, and only then. So its rule
+follows one operand alone, which is cut exactly if forward ran on shards.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +36,6 @@ class Pool(enum.Enum):
 
 
 Place = Cut | int | None  # a bare axis has the lead's `outer`
-Scaled = tuple[tuple[str, int | None], ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,13 +46,16 @@ class Layout:
         operands: The cut that each operand must have, or None if each shard takes it whole.
         results: Those of the results. The last stands for all further ones, and a negative axis counts from the end.
         scaled: The arguments that are in proportion to the rows, each as its name and, in a list, its position.
-        numbers: An index that must count from 0 to its length, and that each shard counts from 0 again.
+        numbers: An index that must count up from 0 by `step`, and that each shard counts from 0 again.
+        addend: The position of an operand that is part of a sum: one shard takes it, and the others zeros like it.
     """
 
     operands: list[Cut | None]
     results: tuple[Cut | Pool, ...]
-    scaled: Scaled = ()
+    scaled: tuple[tuple[str, int | None], ...] = ()
     numbers: Tensor | None = None
+    step: int = 1
+    addend: int | None = None
 
     def result(self, position: int, rank: int) -> Cut | Pool:
         """Of the tensor at `position` among the results, with lists laid flat, which has `rank` axes."""
@@ -87,26 +94,42 @@ class Call(NamedTuple):
         self,
         places: Mapping[str, Place] | Iterable[Place],
         *results: Cut | Pool | int,
-        scaled: Scaled = (),
-        numbers: Tensor | None = None,
+        scaled: Iterable[tuple[str, int | None]] = (),
+        **details: Any,
     ) -> Layout:
-        """`places` has one entry for each operand, or names those that have rows. An axis may be negative."""
+        """Put an answer together. Any axis may count from the end.
+
+        Args:
+            places: One for each operand, or those of the operands that have rows, by name.
+            scaled: It may also name arguments that this op lacks, or that are None.
+        """
         if isinstance(places, Mapping):
             places = [places.get(name) for name, _ in self.operands]
-        cuts = [
-            Cut(place + tensor.ndim * (place < 0), self.outer) if isinstance(place, int) else place
-            for place, (_, tensor) in zip(places, self.operands, strict=True)
-        ]
+        cuts = [self._cut(tensor, place) for place, (_, tensor) in zip(places, self.operands, strict=True)]
         found = tuple(Cut(result, self.outer) if isinstance(result, int) else result for result in results)
-        return Layout(cuts, found, scaled, numbers)
+        return Layout(cuts, found, tuple(entry for entry in scaled if self.args.get(entry[0]) is not None), **details)
+
+    def all_on(self, axis: int, *results: Cut | Pool | int, **details: Any) -> Layout:
+        """All operands have as many entries as the lead on this axis, which holds their rows."""
+        require(all(tensor.shape[axis] == self.length for _, tensor in self.operands))
+        return self.layout([axis] * len(self.operands), *results, **details)
 
     def beside(self, tensor: Tensor, back: int) -> int | None:
         """The axis `back` of an operand that is broadcast, or None if it is repeated for all rows."""
         axis = tensor.ndim + back
-        if axis < 0 or (tensor.shape[axis] == 1 and self.cut_of(tensor) != (axis, self.outer)):
+        if (
+            axis < 0
+            or is_placeholder(tensor)
+            or (tensor.shape[axis] == 1 and self.cut_of(tensor) != (axis, self.outer))
+        ):
             return None
         require(tensor.shape[axis] == self.length)  # one row would broadcast, where the whole batch does not
         return axis
+
+    def _cut(self, tensor: Tensor, place: Place) -> Cut | None:
+        if is_placeholder(tensor):
+            return self.cut_of(tensor)
+        return Cut(place + tensor.ndim * (place < 0), self.outer) if isinstance(place, int) else place
 
 
 Rule = Callable[[Call], Layout]
@@ -119,6 +142,11 @@ class MixesRows(Exception):
 def require(condition: object) -> None:
     if not condition:
         raise MixesRows
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    """An empty vector stands for a tensor that a kernel does not need, and `cat` skips it."""
+    return tensor.shape == (0,)
 
 
 def axis_of(dim: int, rank: int) -> int:

@@ -39,3 +39,10 @@ def test_hidden_writes_are_those_that_happen(op, training):
     changed = tuple(name for name, tensor in rules.operands(named) if not torch.equal(tensor, before[name]))
     assert rules.hidden_writes(op, named) == changed
     assert rules.written(op) == ()
+
+
+@pytest.mark.parametrize(("dropout", "hidden"), [(0.0, ()), (0.5, ("dropout_state",))])
+def test_cudnns_rnn_advances_its_dropout_state(dropout, hidden):
+    op = aten._cudnn_rnn.default
+    named = rules.bind(op, (), {"dropout": dropout, "train": True, "dropout_state": torch.empty(8)})
+    assert rules.hidden_writes(op, named) == hidden

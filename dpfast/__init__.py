@@ -14,6 +14,8 @@ from .scripts import patch
 from .sharded import ShardedTensor, map_shards
 from .wrapper import FastDataParallel, data_parallel
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Check",
     "DpfastWarning",

@@ -1,28 +1,28 @@
-"""`python -m dpfast`: the commands `run`, `check` and `doctor`."""
+"""`dpfast`, or `python -m dpfast`: the commands `run`, `check` and `doctor`."""
 
 from __future__ import annotations
 
 import argparse
-import ast
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from . import __version__
 from .checking.doctor import examine
-from .scripts import Patch
+from .scripts import Patch, typed
 from .scripts.audit import audit, audit_here
-from .scripts.program import NoProgramError, Program
-from .scripts.settings import Settings
+from .scripts.program import Program, UsageError
 from .scripts.summary import run
 from .scripts.supervisor import supervise
 
 _COMMANDS = {
     "run": "run a script with dpfast in place of nn.DataParallel",
-    "check": "run a script up to its first optimizer step, and exit with 1 if a split changes its results",
+    "check": "run a script's first steps, and exit with 1 if a split changes its results",
 }
-_WORDS = {"true": True, "false": False, "none": None}
+_until_exit = contextlib.ExitStack()
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,11 +38,12 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = Fal
     `supervised` gives `check` a process of its own, as the command does.
     """
     parser = _Parser(prog="dpfast")
+    parser.add_argument("--version", action="version", version=f"dpfast {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument(
-            "--option",
+            typed.FLAG,
             action="append",
             default=[],
             metavar="NAME=VALUE",
@@ -54,7 +55,7 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = Fal
         "--trust-programs", action="store_true", help="let the script start programs whose writes cannot be guarded"
     )
     commands.add_parser("doctor", help="show the devices, their links and the kernels, and try a split")
-    given = parser.parse_args(argv)
+    given = parser.parse_args(typed.mend(argv))
     if given.command == "doctor":
         return _doctor()
     fail = commands.choices[given.command].error
@@ -63,7 +64,7 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = Fal
         fail("Give a script, or -m and a module.")
     try:
         program = Program(words[0], words[1:], given.is_module)
-        undo.enter_context(Patch(_settings(given.option, checking=given.command == "check")))
+        undo.enter_context(Patch(typed.read(given.option, checking=given.command == "check")))
     except (TypeError, ValueError) as error:
         fail(str(error))
     if given.command == "check":
@@ -71,7 +72,7 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = Fal
         return supervise(work, argv, given.trust_programs) if supervised else audit_here(program)
     try:
         return run(program, undo)
-    except NoProgramError as error:
+    except UsageError as error:
         fail(str(error))
 
 
@@ -83,25 +84,12 @@ def _doctor() -> int:
     return status
 
 
-def _settings(options: Sequence[str], checking: bool) -> Settings:
-    by_class: dict[str, dict[str, Any]] = {}
-    for option in options:
-        key, equals, text = option.partition("=")
-        if not equals:
-            raise ValueError(f"--option {option} has no value. Write NAME=VALUE, as in --option sync_batchnorm=True.")
-        cls, _, name = key.rpartition(".")
-        by_class.setdefault(cls, {})[name] = _value(text)
-    return Settings(by_class.pop("", {}), by_class, checking)
-
-
-def _value(text: str) -> Any:
-    """A Python literal, or else the text itself."""
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return _WORDS.get(text, text)
+def console() -> int:
+    """The `dpfast` command. Python has put the command's own folder first, where `python -m` puts the current one."""
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = os.getcwd()
+    return main(sys.argv[1:], _until_exit, supervised=True)
 
 
 if __name__ == "__main__":
-    _until_exit = contextlib.ExitStack()
     sys.exit(main(sys.argv[1:], _until_exit, supervised=True))

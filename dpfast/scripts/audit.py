@@ -1,79 +1,32 @@
-"""`python -m dpfast check`: the script up to its first optimizer step, with each wrapper checked on its real input."""
+"""`dpfast check`: the first steps of a script, on an overlay of its files, with each wrapper checked on its input."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
-import shlex
 import sys
 import tempfile
-import textwrap
 import traceback
 import warnings
-import weakref
 from typing import Any, NoReturn
 
-import torch
-from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..checking import Check, check_call
+from .. import _torch
 from ..errors import DpfastWarning
-from ..integrations import losses
-from ..integrations.labelled import LaneModel
-from ..wrapper import FastDataParallel
-from . import stand_in
+from .auditor import Auditor
+from .conclusion import conclude
 from .overlay import Overlay
-from .program import NoProgramError, Program
+from .program import Program, UsageError
 from .redirects import redirect
 from .rehearsal import pretend_several_gpus
-from .settings import class_name
+from .roster import Roster
 from .supervisor import UNCHECKED, Sandbox
-from .watching import say, unused_options, users_module, watch
+from .watching import say, watch
 from .writers import Writers
 
-SOUND, DIFFERS = 0, 1
-_LANES, _ROWS = 4, 16
-
-
-@dataclasses.dataclass(frozen=True)
-class _Verdict:
-    """Of one kind of call: `check` is the result, or the reason that there is none."""
-
-    cls: str
-    call: str
-    check: Check | str
-
-
-class _Auditor:
-    """Checks the first call of each kind: by method, mode, and the arguments that are given."""
-
-    def __init__(self) -> None:
-        self.verdicts: list[_Verdict] = []
-        self._seen: weakref.WeakKeyDictionary[nn.Module, set[Any]] = weakref.WeakKeyDictionary()
-
-    def __call__(self, model: FastDataParallel[Any], method: str, changes: Any, args: Any, kwargs: Any) -> None:
-        module = users_module(model)
-        kinds, kind = self._seen.setdefault(module, set()), (method, module.training, len(args), frozenset(kwargs))
-        if kind in kinds:
-            return
-        kinds.add(kind)
-        # With options, the question is whether they mend the script; without, whether it is sound as it stands.
-        stock = isinstance(model, stand_in.DataParallel) and not stand_in.in_force[-1].of(module)
-        finish = losses.settled if isinstance(model.module, LaneModel) and method == "forward" else None
-        check: Check | str
-        try:
-            how = {"method": method, "changes": changes, "stock": stock, "finish": finish}
-            check = check_call(model, args, kwargs, rows=_ROWS, lanes=_LANES, **how)
-        except Exception as error:  # noqa: BLE001 - the real call, which comes next, shows whether the script is at fault
-            check = f"Could not be checked: {type(error).__name__}: {error}"
-        mode = "training" if module.training else "eval"
-        self.verdicts.append(_Verdict(class_name(module), f"{method}, in {mode} mode", check))
-        if isinstance(check, Check) and not check.ok and len(model.device_ids) > 1:
-            # The split might raise, and the script would not reach its other wrappers.
-            model._options = dataclasses.replace(model._current_options(), balance="chunk")
-            model.device_ids = model.device_ids[:1]
+_FEWEST_STEPS, _MOST_STEPS = 3, 10  # the script gets more than the fewest only while a wrapper waits for its first call
+_IDLE_CALLS = 32  # in a row, once training has begun: a long step, or a whole validation
 
 
 class _Stop(BaseException):
@@ -94,33 +47,8 @@ def audit_here(program: Program) -> int:
 
 
 def audit(program: Program, undo: contextlib.ExitStack, sandbox: Sandbox) -> NoReturn:
-    auditor, process = _Auditor(), os.getpid()
-    notes: dict[str, None] = {}
-
-    def finish(ending: str, failed: bool = False) -> NoReturn:
-        verdicts = auditor.verdicts
-        status, conclusion = _conclusion(verdicts, failed)
-        unused = unused_options({verdict.cls for verdict in verdicts})
-        say("", *map(_text, verdicts), *notes, *unused, ending, conclusion)
-        sandbox.leave(status)
-
-    def withheld(path: str) -> None:
-        notes[f"The script did not write {path}."] = None
-        if auditor.verdicts and sys.exc_info()[1] is None:  # a save in `finally` may be on the way out of a failure
-            finish("The script was stopped at its first torch.save.")
-
-    def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        closure = kwargs.get("closure", args[-1] if len(args) > 1 else None)
-        if callable(closure):  # Lightning and L-BFGS call the model in there
-            with torch.enable_grad():
-                closure()
-        finish("The script was stopped at its first optimizer step, before any weight had changed.")
-
-    redirect(sandbox.overlay, undo)
-    Writers(sandbox.overlay, undo, lambda: bool(auditor.verdicts), withheld)
+    pilot, process = _Pilot(sandbox, undo), os.getpid()
     pretend_several_gpus(undo)
-    watch(auditor, undo)
-    undo.enter_context(register_optimizer_step_pre_hook(before_step))
     undo.enter_context(warnings.catch_warnings())
     warnings.simplefilter("ignore", DpfastWarning)  # the verdicts say it
     ending, failed = "The script ran to its end.", False
@@ -128,7 +56,7 @@ def audit(program: Program, undo: contextlib.ExitStack, sandbox: Sandbox) -> NoR
         program.run(undo)
     except _Stop:
         raise
-    except NoProgramError as error:
+    except UsageError as error:
         say(f"dpfast check: {error}")
         sandbox.leave(UNCHECKED)
     except SystemExit as stop:
@@ -140,29 +68,42 @@ def audit(program: Program, undo: contextlib.ExitStack, sandbox: Sandbox) -> NoR
     if os.getpid() != process:  # a child that the script has forked
         say()
         os._exit(failed)
-    finish(ending, failed)
+    pilot.finish(ending, was_stopped=False, failed=failed)
 
 
-def _text(verdict: _Verdict) -> str:
-    check = verdict.check
-    word = "unchecked" if isinstance(check, str) else "ok" if check.ok else "WRONG"
-    return f"{word}: {verdict.cls}.{verdict.call}\n{textwrap.indent(str(check), '  ')}"
+class _Pilot:
+    """Follows the script, and stops it once there is no more to learn."""
 
+    def __init__(self, sandbox: Sandbox, undo: contextlib.ExitStack) -> None:
+        self._sandbox, self._roster = sandbox, Roster(undo)
+        self._auditor = Auditor(self._roster)
+        self._notes: dict[str, None] = {}
+        redirect(sandbox.overlay, undo)
+        Writers(sandbox.overlay, undo, lambda: bool(self._auditor.verdicts), self._withheld)
+        watch(self._before_call, undo)
+        undo.enter_context(register_optimizer_step_pre_hook(_torch.never_compiled(self._before_step)))
 
-def _conclusion(verdicts: list[_Verdict], failed: bool) -> tuple[int, str]:
-    wrong = [(v.cls, v.check) for v in verdicts if isinstance(v.check, Check) and not v.check.ok]
-    if wrong:
-        several = len({verdict.cls for verdict in verdicts}) > 1
-        mends = {(f"{cls}." if several else "") + k: v for cls, check in wrong for k, v in check.options.items()}
-        flags = " ".join(f"--option {shlex.quote(f'{name}={_literal(value)}')}" for name, value in mends.items())
-        advice = f" Check it again, and then run it, with: {flags}" if flags else ""
-        return UNCHECKED if failed else DIFFERS, f"A split changes this script's results.{advice}"
-    if not verdicts:
-        return UNCHECKED, "Nothing was checked: no nn.DataParallel was called. The script may need a flag to use one."
-    if failed or any(isinstance(verdict.check, str) for verdict in verdicts):
-        return UNCHECKED, "The check is incomplete."
-    return SOUND, "A split does not change this script's results."
+    def finish(self, ending: str, was_stopped: bool = True, failed: bool = False) -> NoReturn:
+        status, lines = conclude(self._auditor, self._roster, [*self._notes, ending], was_stopped, failed)
+        say(*lines)
+        self._sandbox.leave(status)
 
+    def _has_met_all(self) -> bool:
+        return bool(self._auditor.verdicts) and not any(entry.is_waiting for entry in self._roster.entries)
 
-def _literal(value: Any) -> str:
-    return repr(value).replace("'", '"')
+    def _before_call(self, *call: Any, own_code: Any = None) -> None:
+        self._auditor(*call, own_code=own_code)
+        if self._roster.steps and self._auditor.idle_calls >= _IDLE_CALLS and self._has_met_all():
+            self.finish(f"The script was stopped after {_IDLE_CALLS} calls that brought nothing new.")
+
+    def _before_step(self, *_: Any) -> None:
+        self._auditor.step += 1
+        if (steps := self._roster.steps) >= (_FEWEST_STEPS if self._has_met_all() else _MOST_STEPS):
+            self.finish(f"The script was stopped at its optimizer step {steps}.")
+
+    def _withheld(self, path: str) -> None:
+        """A script that saves after many calls and no step has no optimizer of torch's, or does not train."""
+        self._notes[f"The script did not write {path}."] = None
+        is_failing = sys.exc_info()[1] is not None  # the save may be in a `finally` block
+        if not self._roster.steps and self._auditor.idle_calls >= _FEWEST_STEPS and not is_failing:
+            self.finish("The script was stopped at that save.")

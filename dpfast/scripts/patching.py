@@ -18,12 +18,13 @@ from ..wrapper import FastDataParallel, TorchDataParallel
 from . import stand_in
 from .rebinding import is_ours, rebind
 from .settings import Settings
+from .spreading import Spreader
 
 _PAIRS = ((TorchDataParallel, stand_in.DataParallel), (torch.nn.parallel.data_parallel, stand_in.data_parallel))
 # A library's module, and the module of `integrations` whose `take_over` acts on it.
 _GLUE = {"transformers.trainer": "trainer", "trl.trainer.sft_trainer": "trl", "trl.trainer.dpo_trainer": "trl"}
 _changing = forks.lock()
-_undo = contextlib.ExitStack()
+_undo, _undo_spreading = contextlib.ExitStack(), contextlib.ExitStack()
 
 
 class Patch:
@@ -33,17 +34,19 @@ class Patch:
         self._settings = settings
         with _changing:
             stand_in.in_force.append(settings)
-            if len(stand_in.in_force) == 1:
-                try:
+            try:
+                if len(stand_in.in_force) == 1:
                     _install()
-                except BaseException:
-                    self.undo()
-                    raise
+                _spread_optimizers()
+            except BaseException:
+                self.undo()
+                raise
 
     def undo(self) -> None:
         """Wrappers and trainers that were made under the patch go on using dpfast."""
         with _changing:
             stand_in.in_force[:] = [settings for settings in stand_in.in_force if settings is not self._settings]
+            _spread_optimizers()
             if not stand_in.in_force:
                 _undo.close()
 
@@ -59,6 +62,8 @@ def patch(*, by_class: Mapping[str, Mapping[str, Any]] | None = None, **options:
 
     `options` are `FastDataParallel`'s, and hold wherever the caller gives no other value. `by_class` has further ones
     for modules of one class, as in `{"Encoder": {"dim": 1}}`. A later patch replaces the options until it is undone.
+
+    One more option, `shard_optimizer=True`, spreads the state of the program's own torch optimizers over the devices.
     """
     return Patch(Settings(options, {} if by_class is None else by_class))
 
@@ -74,6 +79,13 @@ def _install() -> None:
             subclass.__bases__ = tuple(stand_in.DataParallel if base is TorchDataParallel else base for base in bases)
     for name, glue in _GLUE.items():
         _undo.callback(ImportWatch(name, functools.partial(_take_over, glue)).cancel)
+
+
+def _spread_optimizers() -> None:
+    """As the patch that counts now says."""
+    _undo_spreading.close()
+    if stand_in.in_force and stand_in.in_force[-1].shards_any_optimizer:
+        Spreader(stand_in.in_force[-1], _undo_spreading)
 
 
 def _take_over(glue: str, library: ModuleType) -> None:

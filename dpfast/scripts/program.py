@@ -14,8 +14,8 @@ import types
 from collections.abc import Sequence
 
 
-class NoProgramError(ValueError):
-    """The command line names no script or module."""
+class UsageError(ValueError):
+    """The command line names no program, or has an option that does not suit a wrapper. One line says so."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Program:
 
     def __post_init__(self) -> None:
         if not self.is_module and not os.path.isfile(self.name):
-            raise NoProgramError(f"There is no script {self.name!r}. Give a Python file's path, or -m and a module.")
+            raise UsageError(f"There is no script {self.name!r}. Give a Python file's path, or -m and a module.")
 
     def run(self, undo: contextlib.ExitStack) -> None:
         """`undo` gets what would put `sys` back. Until then the script's threads and exit handlers see their own."""
@@ -56,4 +56,4 @@ class Program:
             spec = importlib.util.find_spec(".".join(parts[:depth])) if all(parts) else None
             if spec is None or (depth < len(parts) and spec.submodule_search_locations is None):
                 fix = "Leave out -m." if os.path.isfile(self.name) else "Give its name as you would after python -m."
-                raise NoProgramError(f"There is no module {self.name!r}. {fix}")
+                raise UsageError(f"There is no module {self.name!r}. {fix}")

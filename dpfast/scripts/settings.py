@@ -14,7 +14,8 @@ from .. import _torch
 from ..devices import CPU
 from ..options import Options
 
-_NAMES = ("device_ids", *(field.name for field in dataclasses.fields(Options) if field.name != "devices"))
+_SHARD = "shard_optimizer"  # the one option that is not the wrapper's
+_NAMES = ("device_ids", _SHARD, *(field.name for field in dataclasses.fields(Options) if field.name != "devices"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +35,33 @@ class Settings:
         for own in self.by_class.values():
             _check({**self.options, **own})
 
+    @property
+    def shards_any_optimizer(self) -> bool:
+        return any(options.get(_SHARD) for options in (self.options, *self.by_class.values()))
+
+    def shards_optimizer(self, module: nn.Module) -> bool:
+        return self.by_class.get(class_name(module), {}).get(_SHARD, self.options.get(_SHARD, False))
+
     def of(self, module: Any) -> dict[str, Any]:
-        return {**self.options, **self.by_class.get(class_name(module), {})}
+        """The keywords for its wrapper."""
+        options = {**self.options, **self.by_class.get(class_name(module), {})}
+        options.pop(_SHARD, None)
+        parts = options.get("whole_batch")
+        if isinstance(module, nn.Module) and isinstance(parts, (str, list, tuple, set)):
+            options["whole_batch"] = [_part(module, part) for part in ([parts] if isinstance(parts, str) else parts)]
+        return options
 
 
 def class_name(module: Any) -> str:
     return type(_torch.uncompiled(module) if isinstance(module, nn.Module) else module).__name__
+
+
+def _part(module: nn.Module, part: Any) -> Any:
+    """A command line can only name a class. A submodule or a method of the same name comes first."""
+    if not isinstance(part, str) or hasattr(module, part.partition(".")[0]):
+        return part
+    classes = (cls for inner in module.modules() for cls in type(inner).__mro__ if issubclass(cls, nn.Module))
+    return next((cls for cls in classes if cls.__name__ == part.rpartition(".")[2]), part)
 
 
 def _check(options: Mapping[str, Any]) -> None:
@@ -49,6 +71,8 @@ def _check(options: Mapping[str, Any]) -> None:
             hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_NAMES)}."
             raise TypeError(f"There is no option {name!r}. {hint}")
     rest = dict(options)
+    if not isinstance(shards := rest.pop(_SHARD, False), bool):
+        raise TypeError(f"{_SHARD} must be True or False, not {shards!r}.")
     lanes, output = rest.pop("device_ids", None), rest.pop("output_device", None)
     if lanes is not None and not (isinstance(lanes, (list, tuple, range)) and lanes and all(map(_is_device, lanes))):
         raise ValueError(f'device_ids is {lanes!r}. Give a list of devices, such as [0, 1] or ["cpu", "cpu"].')

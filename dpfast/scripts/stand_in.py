@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import abc
 import copyreg
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +17,15 @@ from .. import _torch
 from ..devices import DeviceLike
 from ..options import Options
 from ..wrapper import FastDataParallel, TorchDataParallel
-from .settings import Settings
+from .program import UsageError
+from .settings import Settings, class_name
 
 T = TypeVar("T", bound=nn.Module)
 
 in_force: list[Settings] = []  # one for each patch that is not undone; the last counts
+on_made: list[Callable[..., None]] = []  # told of each wrapper that is made
+on_own_code: list[Callable[..., None]] = []  # told of each call that a subclass splits by code of its own
+_thread = threading.local()  # its `has_told` says whether observers know of the call that is under way
 
 
 class DataParallel(FastDataParallel[T], metaclass=abc.ABCMeta):
@@ -39,16 +46,36 @@ class DataParallel(FastDataParallel[T], metaclass=abc.ABCMeta):
         **options: Any,
     ) -> None:
         if in_force:
-            super().__init__(module, **_keywords(module, device_ids, output_device, dim) | options)
+            try:
+                super().__init__(module, **_keywords(module, device_ids, output_device, dim) | options)
+            except ValueError as error:
+                if str(error).partition(" ")[0] in in_force[-1].of(module):  # each error begins with its option
+                    raise UsageError(f"For {class_name(module)}, the option {error}") from None
+                raise
+            for observe in on_made:
+                observe(self)
         else:
             TorchDataParallel.__init__(self, module, device_ids, output_device, dim or 0, **options)  # type: ignore[arg-type]
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if on_own_code and inspect.isfunction(vars(cls).get("forward")):
+            cls.forward = _observed(cls.forward)  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_torchs():
             if not in_force:
                 return TorchDataParallel.forward(self, *args, **kwargs)
             self._adopt()
+        if on_own_code:
+            self._announce(args, kwargs)
         return super().forward(*args, **kwargs)
+
+    @_torch.never_compiled
+    def _announce(self, args: Any, kwargs: Any) -> None:
+        if self._replaced_steps():
+            _tell(self, TorchDataParallel.forward, args, kwargs)
+        _thread.has_told = True
 
     def _current_options(self) -> Options:
         if self._is_torchs():
@@ -83,6 +110,26 @@ class DataParallel(FastDataParallel[T], metaclass=abc.ABCMeta):
     def __subclasshook__(cls, other: type) -> Any:
         """Whatever was an `nn.DataParallel` before the patch still is one."""
         return TorchDataParallel in other.__mro__ if cls is DataParallel else NotImplemented
+
+
+def _observed(forward: Callable[..., Any]) -> Any:
+    """Only when a subclass's forward has returned is it known that it left nothing to its base class."""
+
+    @functools.wraps(forward)
+    def observed(self: DataParallel[Any], *args: Any, **kwargs: Any) -> Any:
+        _thread.has_told = False
+        output = forward(self, *args, **kwargs)
+        if not _thread.has_told and not self._is_torchs():
+            _tell(self, forward, args, kwargs)
+        _thread.has_told = True
+        return output
+
+    return _torch.never_compiled(observed)
+
+
+def _tell(model: DataParallel[Any], code: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    for observe in on_own_code:
+        observe(model, "forward", {}, args, kwargs, own_code=code)
 
 
 def reduced(wrapper: nn.Module, cls: type = DataParallel) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""`python -m dpfast run`: the script, and then a few lines on what each wrapper did."""
+"""`dpfast run`: the script, a status line once it is under way, and at its end a few lines on what each wrapper did."""
 
 from __future__ import annotations
 
@@ -8,45 +8,94 @@ import sys
 import textwrap
 from typing import Any
 
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .. import _torch
+from ..call.advice import MIB
 from ..report import describe
 from ..wrapper import FastDataParallel
-from .program import NoProgramError, Program
-from .settings import class_name
-from .watching import say, unused_options, users_module, watch
+from .program import Program, UsageError
+from .roster import Entry, Roster
+from .termination import on_sigterm
+from .watching import say, unused_options, watch
 
 _MOST_SHOWN = 8
+_STATUS_STEPS, _STATUS_CALLS = 3, 8  # the status line comes after so many steps, or calls of one wrapper
 
 
 def run(program: Program, undo: contextlib.ExitStack) -> int:
     """The script's exceptions pass through, so Python ends as it would have: with its code, or by its signal."""
-    # Never the wrapper itself: the script may free one model to make room for the next.
-    histories: dict[tuple[str, int], tuple[Any, int]] = {}
+    roster, process = Roster(undo), os.getpid()
+    unsaid = {"status", "summary"}
 
-    def note(model: FastDataParallel[Any], *_: Any) -> None:
-        module = users_module(model)
-        key = class_name(module), id(module)
-        last, wrappers = histories.get(key, (None, 0))  # `data_parallel` makes a wrapper for each call
-        histories[key] = model._history, wrappers + (model._history is not last)
+    def is_due(what: str) -> bool:
+        """Once, and not in a child that the script has forked."""
+        due = what in unsaid and os.getpid() == process
+        unsaid.discard(what)
+        return due
 
-    watch(note, undo)
-    process = os.getpid()
-    try:
-        program.run(undo)
-    finally:
-        # Not in a child that the script has forked.
-        if os.getpid() == process and not isinstance(sys.exc_info()[1], NoProgramError):
-            say(*(f"dpfast: {line}" for line in _lines(histories)))
+    def status(is_time: bool) -> None:
+        if is_time and "status" in unsaid and not _is_capturing() and is_due("status"):
+            shown = "; ".join(map(_status, roster.entries[-_MOST_SHOWN:]))
+            say(f"dpfast status: {shown or 'no nn.DataParallel has been made so far, so nothing is split'}")
+
+    def before_call(model: FastDataParallel[Any], *_: Any, own_code: Any = None) -> None:
+        status("status" in unsaid and roster.of(model).calls > _STATUS_CALLS)
+
+    def summary() -> None:
+        if is_due("summary"):
+            say(*(f"dpfast: {line}" for line in _lines(roster.entries)))
+
+    watch(before_call, undo)
+    after_step = _torch.never_compiled(lambda *_: status(roster.steps >= _STATUS_STEPS))
+    undo.enter_context(register_optimizer_step_post_hook(after_step))
+    with contextlib.ExitStack() as until_summary:
+        on_sigterm(summary, until_summary)
+        try:
+            program.run(undo)
+        finally:
+            if not isinstance(sys.exc_info()[1], UsageError):
+                summary()
     return 0
 
 
-def _lines(histories: dict[tuple[str, int], tuple[Any, int]]) -> list[str]:
-    shown = list(histories.items())[-_MOST_SHOWN:]
-    lines = []
-    for (name, _), (history, wrappers) in shown:
-        label = name if wrappers == 1 else f"{name}, in the last of its {wrappers} wrappers"
-        lines.append(f"{label}: {textwrap.indent(describe(history).brief(), '  ').lstrip()}")
-    if not histories:
+def _is_capturing() -> bool:
+    """A report waits for the devices, which would spoil the script's own capture of a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _status(entry: Entry) -> str:
+    wrapper = f"{entry.cls}'s wrapper, made at {entry.line},"
+    if entry.fault():
+        word = "is bypassed" if entry.trained_steps else "has not been called yet"
+        return f"{wrapper} {'was dropped' if entry.was_dropped and not entry.calls else word}"
+    if entry.history is None:
+        return f"{entry.cls} is split by {entry.own_code or 'the wrapper around it'}"
+    report = describe(entry.history)
+    if not report.rows:
+        return f"{entry.cls} is not split"
+    rows = ", ".join(f"{rows} on {device}" for rows, device in zip(report.rows, report.devices, strict=True))
+    peaks = ", ".join(f"{peak / MIB:.0f}" for peak in report.peak_bytes)
+    return f"{entry.cls} has its rows cut as {rows}" + (f" (peak MiB: {peaks})" if any(report.peak_bytes) else "")
+
+
+def _lines(entries: list[Entry]) -> list[str]:
+    told = [entry for entry in entries if entry.calls or not entry.is_inner]
+    faulty, sound = [entry for entry in told if entry.fault()], [entry for entry in told if not entry.fault()]
+    shown = {*faulty[-_MOST_SHOWN:], *sound[-_MOST_SHOWN:]}
+    lines = [_summary(entry) for entry in told if entry in shown]
+    if not told:
         lines.append("The script called no nn.DataParallel, so dpfast did nothing.")
-    elif len(histories) > len(shown):
-        lines.append(f"{len(histories) - len(shown)} earlier wrappers are not shown.")
-    return lines + unused_options({name for name, _ in histories})
+    elif len(told) > len(shown):
+        lines.append(f"{len(told) - len(shown)} earlier wrappers are not shown.")
+    return lines + unused_options({entry.cls for entry in entries})
+
+
+def _summary(entry: Entry) -> str:
+    label = entry.cls if entry.wrappers < 2 else f"{entry.cls}, in the last of its {entry.wrappers} wrappers"
+    parts = [entry.fault(), entry.history and describe(entry.history).brief()]
+    if entry.own_code:
+        parts.append(f"{entry.own_code}, made at {entry.line}, splits its calls by its own code, and not by dpfast's.")
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    return f"{label}: {textwrap.indent(text, '  ').lstrip()}"

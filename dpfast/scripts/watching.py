@@ -12,18 +12,22 @@ from torch import nn
 from .. import wrapper
 from ..integrations.labelled import LaneModel
 from ..plan import current_lane
-from .stand_in import in_force
+from .stand_in import in_force, on_own_code
 
 
 def watch(observer: Callable[..., None], undo: contextlib.ExitStack) -> None:
-    """Before each call, `observer` gets the wrapper, the method and its options, the arguments and the keywords."""
+    """Before each call, `observer` gets the wrapper, the method and its options, the arguments and the keywords.
 
-    def observe(model: Any, method: str, changes: Any, args: Any, kwargs: Any) -> None:
+    Where a subclass splits by code of its own, the keyword `own_code` has the forward that does so.
+    """
+
+    def observe(model: Any, method: str, changes: Any, args: Any, kwargs: Any, **how: Any) -> None:
         if current_lane() is None:
-            observer(model, method, changes, args, kwargs)
+            observer(model, method, changes, args, kwargs, **how)
 
-    wrapper.observers.append(observe)
-    undo.callback(wrapper.observers.remove, observe)
+    for observers in (wrapper.observers, on_own_code):
+        observers.append(observe)
+        undo.callback(observers.remove, observe)
 
 
 def users_module(model: wrapper.FastDataParallel[Any]) -> nn.Module:

@@ -28,7 +28,7 @@ def verdicts(text):
 )
 def test_fault_is_named_and_its_option_mends_it(command, name, cause, option):
     result = command("check", FAULTS, name)
-    assert (result.status, result.out, verdicts(result.err)) == (1, "", [f"WRONG: {name}"])
+    assert (result.status, result.out, verdicts(result.err)) == (1, "trained\n", [f"WRONG: {name}"])
     assert cause in result.err
     if option:
         assert flags(result)[1].startswith(option)
@@ -43,10 +43,10 @@ def test_each_of_several_wrappers_gets_its_own_options(command):
     assert command("check", *flags(result), FAULTS, *names).status == 0
 
 
-def test_sound_gan_is_stopped_before_it_trains_or_saves(command, tmp_path):
-    result = command("check", PROGRAMS / "gan.py", tmp_path / "gan.pt")
-    assert (result.status, result.out, verdicts(result.err)) == (0, "", ["ok: Generator", "ok: Critic"])
-    assert "first optimizer step" in result.err
+def test_sound_gan_is_stopped_after_a_few_steps_and_saves_nothing(command, tmp_path):
+    result = command("check", PROGRAMS / "gan.py", tmp_path / "gan.pt", "--steps=1000")
+    assert (result.status, result.out.count("\n"), verdicts(result.err)) == (0, 2, ["ok: Generator", "ok: Critic"])
+    assert "optimizer step 3" in result.err
     assert not list(tmp_path.iterdir())
 
 
@@ -58,19 +58,22 @@ def test_batchnorm_changes_results_until_it_is_synced(command, tmp_path):
 
 
 def test_checkpoint_is_not_overwritten(command, script):
-    path = script(START + "torch.save(1, sys.argv[1])\ntry: model(x)\nfinally: torch.save(2, sys.argv[1])\nprint()")
+    path = script(
+        START + "torch.save(1, sys.argv[1])\nfor _ in range(9): model(x)\ntorch.save(2, sys.argv[1]); print()"
+    )
     precious = script("weights", "best.pt")
     result = command("check", path, precious)
     assert (result.status, result.out, precious.read_text()) == (0, "", "weights")
     assert f"did not write {precious}" in result.err
-    assert "stopped at its first torch.save" in result.err
+    assert "stopped at that save" in result.err
 
 
 @pytest.mark.parametrize(
     ("code", "status", "words"),
     [
         ("model(x); model.eval(); model(x); model(x)", 0, "in eval mode"),
-        ("torch.optim.LBFGS(model.parameters()).step(lambda: model(x).sum())", 0, "first optimizer step"),
+        ("o = torch.optim.LBFGS(model.parameters())\nwhile True: o.step(lambda: model(x).sum())", 0, "step 3"),
+        ("torch.optim.SGD(model.parameters()).step()\nwhile True: model(x)", 0, "32 calls"),
         ("[torch.nn.parallel.data_parallel(model.module, x) for _ in range(3)]", 0, "ran to its end"),
         ("", 2, "Nothing was checked"),
         ("model(x); 1 / 0", 2, "ZeroDivisionError"),
@@ -85,10 +88,11 @@ def test_endings(command, script, code, status, words):
     assert len(verdicts(result.err)) == bool(code) + ("eval" in code)
 
 
+@pytest.mark.long
 def test_with_no_gpu_a_script_that_wraps_only_on_several_is_checked():
     words = [sys.executable, "-m", "dpfast", "check", FAULTS, "Sound", "OneRow", "TimeMajor", "Codebook"]
     paths = os.pathsep.join(filter(None, sys.path))
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
     result = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
-    assert (result.returncode, result.stdout) == (1, ""), result.stderr
+    assert (result.returncode, result.stdout) == (1, "trained\n"), result.stderr
     assert verdicts(result.stderr) == ["ok: Sound", "WRONG: OneRow", "WRONG: TimeMajor", "WRONG: Codebook"]

@@ -81,6 +81,8 @@ def test_report_covers_a_model_that_the_script_has_freed(command, script):
         (["--option", "graph=true", __file__], "Did you mean graphs?"),
         (["--option", "graphs=yes", __file__], "graphs must be True or False, not 'yes'"),
         (["--option", "device_ids=[0,1", __file__], "device_ids is '[0,1'"),
+        (["--option", "shard_optimizer=2", __file__], "shard_optimizer must be True or False"),
+        (["--option", "dim=", __file__], "dim= has no value"),
         (["--colour", __file__], "--colour"),
     ],
 )

@@ -107,7 +107,6 @@ class Arrivals:
     def wait_all(self) -> None:
         self._wait(len(self.events) - 1)
 
-    @_torch.never_compiled
     def on_stream_use(self) -> None:
         """See [Note: other streams]. No forward runs before the weights leave, and a capture begins with a switch."""
         if self.depart.send is None and not torch.cuda.is_current_stream_capturing():
@@ -117,7 +116,6 @@ class Arrivals:
                     streams.wait(current, event)
                 self._covered.add(current)
 
-    @_torch.never_compiled  # a function that is first compiled in a later call meets a gate, and breaks its graph here
     def _wait(self, slot: int) -> None:
         self.depart()
         if slot > self._passed:
@@ -137,6 +135,7 @@ class _Gated(dict[str, Any]):
 
 
 def _waiting(method: Callable[..., Any]) -> Callable[..., Any]:
+    @_torch.never_compiled  # a function that is first compiled in a later call meets a gate, and breaks its graph here
     @functools.wraps(method)
     def wait_first(self: _Gated, *args: Any) -> Any:
         for position in self.positions:

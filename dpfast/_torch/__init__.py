@@ -8,6 +8,7 @@ from .compiler import *
 from .cuda import *
 from .fallback import *
 from .graphs import *
+from .modes import *
 from .modules import *
 from .subclass import *
 from .tensors import *

@@ -64,6 +64,12 @@ def is_checkpoint_hook(pack: Callable[..., Any]) -> bool:
     return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
 
 
+def is_checkpointing() -> bool:
+    """Whether the code that runs now may be run again in backward, by the innermost checkpoint of either kind."""
+    hooks = saved_tensor_hooks()
+    return in_function_forward() or (hooks is not None and is_checkpoint_hook(hooks[0]))
+
+
 def under_checkpoint() -> bool:
     """Whether a checkpoint's hooks are active, or lie under others that are."""
     with no_saved_tensor_hooks() as popped:

@@ -12,6 +12,7 @@ from .fallback import ONE_DEVICE, Feature, private
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 BACKWARD_HOOKS, BACKWARD_PRE_HOOKS = "_backward_hooks", "_backward_pre_hooks"
+IS_REPLICA = "_is_replica"
 MODULE_FIELD_ORDER = tuple(vars(nn.Module()))
 MODULE_FIELDS = frozenset(MODULE_FIELD_ORDER)
 RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})

@@ -1,0 +1,178 @@
+"""The part of the watch that sees each Python function start. It shows which state forward can reach."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch, forks, plan
+from ..pystate.image import Image
+from ..pystate.trace import is_platform
+from .tags import Rows
+from .vetted import Vetted, vetted
+from .watched import Watched
+
+_Action = Callable[[types.FrameType], Any]
+# What these do, such as a first import, is no part of forward.
+_ASIDES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "logging")
+
+_local = threading.local()
+_shadowed: dict[int, int] = {}  # how many watches need `len` replaced in each module's globals
+_shadowing = forks.lock()
+
+
+def _len(value: Any, /) -> Any:
+    """The built-in insists on a real int, so a module that calls it gets this one while the watch is on."""
+    length = len(value)
+    watched: Watched | None = getattr(_local, "watched", None)
+    if watched is None or not isinstance(value, Tensor) or not watched.is_following or watched.depth:
+        return length
+    with _torch.no_functions():
+        tag = watched.tags.of(value)
+    return watched.counts.of(length, tag.batch) if type(tag) is Rows and tag.cut.axis == 0 else length
+
+
+def require_whole_batch(reason: str) -> None:
+    """From dpfast's own code inside forward: replicas will not do. It does nothing unless the watch is on."""
+    watched: Watched | None = getattr(_local, "watched", None)
+    if watched is not None and not watched.is_exempt:
+        watched.stop(reason)
+
+
+class Frames:
+    """A trace function. It asks for no lines, and passes each event on to a debugger's or a coverage tool's."""
+
+    def __init__(self, watched: Watched, image: Image, loosen: Callable[[], None]) -> None:
+        self._watched, self._image, self._loosen = watched, image, loosen
+        self._actions: dict[int, _Action | None] = {}  # by the code's id
+        self._codes: list[types.CodeType] = []
+        self._spaces: dict[int, dict[str, Any]] = {}
+        self._previous: Any = None
+        self._aside = 0
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        self._previous, outer = sys.gettrace(), getattr(_local, "watched", None)
+        try:
+            _local.watched = self._watched
+            sys.settrace(self._enter)
+            yield
+        finally:
+            if sys.gettrace() in (self._enter, None):  # or else forward has started a debugger
+                sys.settrace(self._previous)
+            _local.watched = outer
+            self._unshadow()
+
+    def _enter(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        theirs = None
+        if self._previous is not None:
+            previous, self._previous = self._previous, None  # if it raises, it is over, as in Python
+            theirs, self._previous = previous(frame, event, arg), previous
+            sys.settrace(self._enter)  # coverage's puts itself back
+        if self._watched.depth or self._aside:
+            return theirs
+        key = id(frame.f_code)
+        action = self._actions[key] if key in self._actions else self._learn(frame)
+        return (action(frame) if action else None) or theirs
+
+    def _learn(self, frame: types.FrameType) -> _Action | None:
+        code, space = frame.f_code, frame.f_globals
+        module = str(space.get("__name__"))
+        self._codes.append(code)
+        action = self._actions[id(code)] = self._action(code, module)
+        if _torch.is_compiler_entry(module, code.co_name):
+            self._watched.is_distorted = True
+        elif code is nn.TransformerEncoder.forward.__code__ and not torch.is_grad_enabled():
+            self._watched.is_distorted = True  # a mode keeps it from its fast path, which gives other padding
+        elif not is_platform(module):
+            with self._unseen():
+                self._image.enter(code, space)
+            if "len" in code.co_names:
+                self._shadow(space)
+            if "current_lane" in code.co_names:
+                self._watched.exempt()
+            if self._image.streams and self._watched.is_following:
+                self._watched.stop(f"forward can use {self._image.streams[0]}, which every lane would do again")
+        return action
+
+    def _action(self, code: types.CodeType, module: str) -> _Action | None:
+        if module in _ASIDES:
+            return self._set_aside
+        if code in (plan.current_lane.__code__, threading.Barrier.wait.__code__):
+            return self._exempt
+        if code is threading.Condition.wait.__code__:
+            return lambda _: self._loosen()  # it may be waiting for another lane
+        if module == "dpfast.call.pipeline":
+            return self._nest
+        return functools.partial(self._vet, own) if (own := vetted(code, module)) else None
+
+    def _set_aside(self, frame: types.FrameType) -> Any:
+        def leave(_: Any) -> None:
+            self._aside -= 1
+            self._watched.depth -= 1
+            self._watched.paused -= 1
+
+        self._aside += 1
+        self._watched.depth += 1
+        self._watched.paused += 1
+        return _on_return(frame, leave)
+
+    def _exempt(self, frame: types.FrameType) -> None:
+        self._watched.exempt()
+        if frame.f_code is not plan.current_lane.__code__:
+            self._loosen()
+
+    def _nest(self, _: types.FrameType) -> None:
+        if not self._watched.is_exempt:
+            self._watched.stop("forward calls another wrapper")
+
+    def _vet(self, rule: Vetted, frame: types.FrameType) -> Any:
+        def leave(result: Any) -> None:
+            self._watched.paused -= 1
+            if result is not None:  # as it is after an error
+                with self._unseen():
+                    finish(result)
+
+        with self._unseen():
+            finish: Any = self._watched.is_following and rule(frame.f_locals, self._watched.tags)
+        if not finish:
+            return None
+        self._watched.paused += 1
+        return _on_return(frame, leave)
+
+    @contextlib.contextmanager
+    def _unseen(self) -> Iterator[None]:
+        with _torch.no_functions(), _torch.no_dispatch():
+            yield
+
+    def _shadow(self, space: dict[str, Any]) -> None:
+        with _shadowing:
+            if id(space) not in self._spaces and space.setdefault("len", _len) is _len:
+                self._spaces[id(space)] = space
+                _shadowed[id(space)] = _shadowed.get(id(space), 0) + 1
+
+    def _unshadow(self) -> None:
+        with _shadowing:
+            while self._spaces:
+                key, space = self._spaces.popitem()
+                _shadowed[key] -= 1
+                if not _shadowed[key]:
+                    del _shadowed[key]
+                    space.pop("len", None)
+
+
+def _on_return(frame: types.FrameType, leave: Callable[[Any], None]) -> Callable[..., Any]:
+    def trace(_: types.FrameType, event: str, arg: Any) -> None:
+        if event == "return":
+            leave(arg)
+
+    frame.f_trace_lines = False
+    return trace

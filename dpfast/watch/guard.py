@@ -1,0 +1,304 @@
+"""One try at a call on replicas. Unless it is known to be right, its first shard runs first, and can be undone."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _torch, forks, tree
+from ..inputs import Arguments, Given, Shard, numbers_of
+from ..lanes.barrier import Abandoned
+from ..lanes.randomness import RandomState, is_generator
+from ..options import Options
+from ..plan import Plan
+from ..pystate.image import Image, Write
+from ..replicas import ModuleSnapshot, Replica
+from .agreement import Agreement
+from .journal import Journal
+from .path import Follower
+from .proof import Proof
+from .stop import Abort, Stop, Unproven
+from .watch import Watch
+
+_PATIENCE = 0.5  # seconds that the lanes of a forward which was written for replicas wait for the first
+_COMPILED_WATCHES = 3  # of a kind whose path cannot be checked
+
+
+class Level(enum.IntEnum):
+    """How much of a try is observed."""
+
+    NONE = enum.auto()  # the same call has been seen before
+    STATE = enum.auto()  # it has just been watched, so its writes need only be kept from the other lanes
+    PATH = enum.auto()  # some number has changed, so it must keep to a known path and to known writes
+    WATCH = enum.auto()
+
+
+class Guard:
+    """`after` is what has ended the last try at this call. With no `proof`, nothing is observed."""
+
+    def __init__(
+        self,
+        proof: Proof | None,
+        image: Image,
+        agreement: Agreement,
+        snapshot: ModuleSnapshot,
+        arguments: Arguments,
+        plan: Plan,
+        options: Options,
+        is_exact: bool,
+        after: Unproven | None,
+    ) -> None:
+        self.proof, self._image, self._agreement = proof, image, agreement
+        self._snapshot, self._arguments, self._plan = snapshot, arguments, plan
+        self._options, self._is_exact = options, is_exact
+        self._journal = Journal()
+        self._watch: Watch | None = None
+        self._redo: Callable[[], None] | None = None
+        self._deadline: float | None = None
+        self._is_open = self._is_strict = self._has_failed = self._has_begun = False
+        self._objects: list[Any] = []
+        self.level = Level.NONE if proof is None or proof.is_exempt else self._choose(proof, after)
+        self._ended = [forks.event() for _ in plan.lanes] if self.level > Level.NONE else []
+        if self.level > Level.NONE:
+            image.include(self._objects, "an argument")
+            image.open()
+            self._is_open = True
+            self._random = RandomState(options.devices, [*image.generators, *filter(is_generator, self._objects)])
+
+    def _choose(self, proof: Proof, after: Unproven | None) -> Level:
+        shapes, self._objects = numbers_of(self._arguments)
+        self._numbers = hash((shapes, self._image.token(self._snapshot.root)))
+        if not proof.watches or (after and after.watch):
+            return Level.WATCH
+        if self._numbers in proof.settled and not (proof.is_restless or self._objects):
+            return Level.NONE
+        if proof.is_distorted and not after and proof.watches < _COMPILED_WATCHES and not proof.is_restless:
+            return Level.WATCH
+        return Level.STATE if proof.is_distorted or (after and after.is_proven) else Level.PATH
+
+    @property
+    def is_exempt(self) -> bool:
+        return self.proof is None or self.proof.is_exempt or bool(self._watch and self._watch.seen.is_exempt)
+
+    @property
+    def can_undo(self) -> bool:
+        return self._is_open
+
+    @property
+    def has_watched(self) -> bool:
+        """Whether this try, or the one before it, has been under the watch."""
+        return self.level in (Level.WATCH, Level.STATE)
+
+    @property
+    def assigning(self) -> Any:
+        """The modules in which to look for assignments, by their index."""
+        if self.proof is None:
+            return ()
+        is_sure = self.level is Level.NONE and not self.proof.is_exempt
+        return self.proof.assigning if is_sure else range(len(self._snapshot.modules))
+
+    def stand_down(self) -> bool:
+        """For a replay, whose own guards show that the call repeats one that was observed. False if it cannot."""
+        if self.level is Level.WATCH or (self.proof is not None and self.proof.meetings):
+            return False
+        self.level, self._ended = Level.NONE, []
+        self._close()
+        return True
+
+    @contextlib.contextmanager
+    def turn(self, seat: int) -> Iterator[None]:
+        """Around a lane's work. It waits for the first lane, or for the one before it if they write to shared state."""
+        if not self._ended:
+            yield
+            return
+        try:
+            if seat:
+                self._await(0)
+                self._await(seat - 1 if self._is_strict or self.is_exempt else 0)
+            yield
+        except BaseException:
+            self._has_failed = True
+            raise
+        finally:
+            self._ended[seat].set()
+
+    def _await(self, seat: int) -> None:
+        while not self._ended[seat].wait(0.02):
+            if self._deadline is None and self.is_exempt:
+                self._deadline = time.monotonic() + _PATIENCE
+            if self._deadline is not None and time.monotonic() > self._deadline:
+                return
+        if self._has_failed:
+            raise Abandoned
+
+    def _loosen(self) -> None:
+        """The first lane is waiting, perhaps for another."""
+        self._deadline = self._deadline or time.monotonic() + (0 if self.is_exempt else _PATIENCE)
+
+    def run(self, replica: Replica, shard: Shard, arguments: Arguments, method: str, meets: bool) -> list[Any]:
+        """One shard's output and its key-value caches, opened. `meets` says that the lanes cannot run in order."""
+        is_first = not self._has_begun and shard.lane == self._plan.shards[0]
+        if self.is_exempt:
+            replica.mark_as_replica()
+        if is_first:
+            self._has_begun = True
+            replica.watch(self.assigning)
+        given = Given(arguments, shard.values, tracked=is_first and self.level > Level.STATE)
+        if is_first and self._is_open:
+            return self._run_first(replica, shard, method, given, meets)
+        is_strict = self._is_strict and self._is_open
+        try:
+            return _opened(self._follow(replica, method, given, None), given)
+        finally:
+            if is_strict and self._is_open:
+                self._image.undo(self._image.writes())
+
+    def _run_first(self, replica: Replica, shard: Shard, method: str, given: Given, meets: bool) -> list[Any]:
+        proof = self.proof
+        assert proof is not None
+        if self.level is Level.WATCH:
+            output, writes = self._watched(proof, replica, shard, method, given)
+            if proof.is_exempt:
+                return output
+        else:
+            ids = map(id, self._snapshot.tensors)
+            self._journal.save(
+                (own for key, own in zip(ids, replica.tensors, strict=True) if key in proof.written), False
+            )
+            output = _opened(self._follow(replica, method, given, self.level is Level.PATH), given)
+            writes = self._image.writes()
+            is_known = proof.writes.issuperset(
+                write.form for write in (*writes, *_assignments(replica, self._snapshot))
+            )
+            if not is_known or self._other_effect(replica, given):
+                raise Unproven
+        if len(self._plan.shards) > 1 and writes:
+            if meets or self._deadline is not None:
+                raise Stop("forward writes to state that the lanes share, and they cannot take turns")
+            self._is_strict, self._redo = True, self._image.undo(writes)
+        elif not writes:
+            proof.settle(self._numbers)
+        return output
+
+    def _watched(
+        self, proof: Proof, replica: Replica, shard: Shard, method: str, given: Given
+    ) -> tuple[list[Any], list[Write]]:
+        snapshot, options, image = self._snapshot, self._options, self._image
+        pools = options.sync_batchnorm and len(self._plan.lanes) > 1
+        watch = Watch(snapshot, replica, self._plan, image, self._journal, self._agreement, self._loosen, pools)
+        self._watch = watch
+        watch.seen.is_exact = self._is_exact
+        if len(self._plan.shards) > 1 and not self._arguments.leaves:
+            watch.seen.exempt()  # it is given only numbers
+        watch.mark(self._arguments, shard)
+        with eagerly():
+            output = _opened(watch.run(replica.function(method), given.args, given.kwargs), given)
+            writes, layout = image.writes(), None
+            if not watch.seen.is_exempt:
+                assigned = _assignments(replica, snapshot, thorough=True)
+                self._judge(watch, replica, given, [*writes, *assigned])
+                layout = watch.layout(output[0])
+                if not options.micro_batch:  # whose hooks would run forward again for a saved tensor
+                    watch.probe()
+                if watch.has_probed and (late := {w.form for w in image.writes()} - {w.form for w in writes}):
+                    raise Stop(f"the backward of an autograd Function writes to {late.pop()[0]}")
+                proof.writes.update(write.form for write in (*writes, *assigned))
+                proof.assigning.update(write.place for write in assigned)
+        watch.record(proof, layout)
+        if watch.close():
+            raise Unproven(watch=False, is_proven=True)
+        return output, writes
+
+    def _judge(self, watch: Watch, replica: Replica, given: Given, writes: list[Write]) -> None:
+        for write in writes:
+            if fault := watch.fault_in(write.value):
+                raise Stop(f"forward leaves {fault} in {write.name}")
+        if reason := self._other_effect(replica, given):
+            raise Stop(reason)
+        if replica.has_set_up():
+            raise Stop("forward adds a hook, or changes a layer's class")
+        if self._image.tables and self._snapshot.hooked:
+            raise Stop(f"{self._image.tables[0]} holds submodules, and would not know the lanes' copies of them")
+
+    def _other_effect(self, replica: Replica, given: Given) -> str | None:
+        if changed := given.changed(caches=False):
+            return f"forward changes the {type(changed[0].source).__name__} that it is given"
+        if replica.has_changed_containers():
+            return "forward changes a container that holds weights or submodules"
+        if self._image.mentions("random") or self._image.generators:
+            drawn = self._random.moved() & {"python", "numpy", *self._image.generators}
+            # The watch sees the draws from torch's generators as ops.
+            if not (self._arguments.has_items or all(isinstance(key, torch.Generator) for key in drawn)):
+                return "forward draws random numbers on the host, once for the whole batch"
+        return None
+
+    def _follow(self, replica: Replica, method: str, given: Given, checks_path: bool | None) -> Any:
+        """`checks_path` is None in all shards but the first of a try that can be undone."""
+        proof = self.proof
+        if proof is None or not (checks_path or proof.meetings or (checks_path is not None and proof.rebound)):
+            return replica.call(method, given.args, given.kwargs)
+        journal = None if checks_path is None else self._journal
+        follower = Follower(
+            proof.steps if checks_path else None, proof.meetings, self._agreement, replica.lane.device, journal
+        )
+        function, output = replica.function(method), None
+        follower.base = sys._getframe()
+        try:
+            with _torch.pushed_modes([_torch.FunctionMode(follower.handle)], ()):
+                output = function(*given.args, **given.kwargs)
+            follower.finish()
+        except (Abort, Exception):
+            if follower.ended is None:
+                raise
+        finally:
+            follower.base = None
+        if follower.ended is not None:
+            raise follower.ended
+        return output
+
+    def commit(self) -> None:
+        """Every lane has run: the first one's writes to shared state last."""
+        if self._redo is not None:
+            self._redo()
+        self._close()
+
+    def undo(self) -> None:
+        """Leave no trace of this try. It may be called at any point, and does nothing after `commit`."""
+        self._has_failed = True
+        for event in self._ended:
+            event.set()
+        if self._is_open:
+            try:
+                self._image.undo(self._image.writes())
+                self._journal.undo()
+                self._random.restore()
+            finally:
+                self._close()
+
+    def _close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._image.close(forget=bool(self._objects))
+            self._journal.clear()
+        self._watch = self._redo = None
+        self._objects = []
+
+
+def _opened(output: Any, given: Given) -> list[Any]:
+    return tree.opened([output, *given.caches], "The output").children
+
+
+def _assignments(replica: Replica, snapshot: ModuleSnapshot, thorough: bool = False) -> list[Write]:
+    found = replica.writes(range(len(snapshot.modules)) if thorough else replica.touched())
+    return [Write(index, f"self.{snapshot.attribute(index, name)}", value) for index, name, value in found]
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Asking for the stance imports the compiler, so not before the program has."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()

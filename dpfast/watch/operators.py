@@ -1,0 +1,215 @@
+"""Follows the rows through each ATen op, and stops before the first one that replicas would get wrong."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import _torch, rules
+from ..rules import Cut, Pool
+from . import partials
+from .ragged import Picks, Results
+from .sizes import view_of_one_row
+from .stop import Doubt
+from .tags import Entry, Own, Partial, Rows, Tag, Tainted, storage_of
+from .watched import Watched
+
+_COPIES = ("_to_copy", "clone", "_unsafe_view", "repeat")
+_VIEWS = ("view", "_unsafe_view", "_reshape_alias")
+_TAKES_ENTRY = ("select", "unbind", "squeeze", "_local_scalar_dense")
+_Operands = list[tuple[str, Tensor]]
+
+
+class Operators:
+    """The part of the watch that stands below autograd."""
+
+    def __init__(self, watched: Watched) -> None:
+        self._watched, self._tags = watched, watched.tags
+        self._picks = Picks(watched.tags.of)
+        self.mode = _torch.operator_mode(self._handle)
+
+    def _handle(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        watched = self._watched
+        watched.require_running()
+        if _torch.is_composite(op):
+            with _torch.pushed_modes((), [self.mode]):
+                return _torch.decompose(op, args, kwargs)
+        watched.depth += 1
+        try:
+            with _torch.no_functions():
+                return self._run(op, args, kwargs)
+        finally:
+            watched.depth -= 1
+
+    def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        watched, tags = self._watched, self._tags
+        name, named = rules.name_of(op), rules.bind(op, args, kwargs)
+        given, written = rules.operands(named), rules.written(op)
+        if not (op.is_view or name.endswith("_like") or name.startswith("new_")):
+            for role, tensor in given:
+                watched.use(tensor, is_read=role not in written)
+        known = [tags.of(tensor) for _, tensor in given] if watched.is_following else []
+        if torch.Tag.nondeterministic_seeded in op.tags and watched.is_following and _draws(named):
+            watched.draw(named, given, any(known))
+        for role, tensor in given if written else ():
+            if role in written and not watched.journal.is_new(tensor) and torch.Tag.inplace_view not in op.tags:
+                watched.write(tensor, any(known))
+        watched.journal.before(op, named)
+        for role in rules.hidden_writes(op, named):
+            watched.note_write(named[role])
+        results: Results | None = None
+        if op.namespace != "aten" and any(known):
+            with _torch.pushed_modes((), [self.mode]):
+                result = _torch.run_kernel(op, given[0][1].device, args, kwargs)
+            results = self._foreign(name, given, known)
+        else:
+            results = self._judge(op, name, named, given, known) if any(known) else None
+            result = op(*args, **kwargs)
+        listed = [own for part in _listed(result) for own in _listed(part)]
+        listed = listed if result is not None else [tensor for role, tensor in given if role in written]
+        made = [own for own in listed if isinstance(own, Tensor)]
+        watched.journal.after(op, made)
+        is_learnt = any(tags.memory(tensor).is_learnt for _, tensor in given)
+        for at, tensor in enumerate(listed):
+            if isinstance(tensor, Tensor):
+                if results is not None:
+                    tags.mark(tensor, results(at, tensor), is_view=op.is_view)
+                elif op is torch.ops.aten.lift_fresh.default and watched.has_items:
+                    tags.mark(tensor, Own())  # it may be made from the lane's items
+                if not op.is_view:
+                    memory = tags.memory(tensor)
+                    memory.is_learnt |= is_learnt
+                    memory.is_blank = "empty" in name and tensor.numel() > 0
+                    if memory.is_blank and watched.depth == 1:
+                        watched.foreign_blanks.add(id(memory))
+        return result
+
+    def _judge(self, op: Any, name: str, named: dict[str, Any], given: _Operands, known: list[Tag]) -> Results | None:
+        """Stop, or say what the results will be."""
+        kinds = set(map(type, known))
+        if name.startswith("new_") and name != "new_empty_strided":  # it reads no values, and its sizes show any rows
+            return (lambda *_: Own()) if Own in kinds else None
+        if Tainted in kinds:
+            self._stop(next(tag.reason for tag in known if type(tag) is Tainted))
+        if Entry in kinds:
+            return self._entry(name, kinds)
+        if Own in kinds:
+            return self._own(name, named, known)
+        if name in ("equal", "allclose") and Partial not in kinds:
+            self._watched.read(Pool.MIN)
+            return None
+        if Rows not in kinds:
+            return self._partial(op, name, named, given, known)
+        if Partial in kinds:
+            self._stop(f"{name} meets the rows with a statistic of the batch")
+        return self._picks.follow(name, named) or self._rows(op, name, named, given, known)
+
+    def _rows(self, op: Any, name: str, named: dict[str, Any], given: _Operands, known: list[Any]) -> Results:
+        by_id = {id(tensor): tag for (_, tensor), tag in zip(given, known, strict=True) if tag}
+        lead: Rows = next(iter(by_id.values()))
+        batch = lead.batch
+        if name == "_local_scalar_dense":
+            self._stop("a row's value is read on the host")
+        if "batch_norm" in name and named.get("training") and self._watched.is_exact and lead.cut.axis != 1:
+            self._stop("BatchNorm mixes rows")
+        if any(tag.batch is not batch for tag in by_id.values()):
+            self._stop(f"{name} meets rows with other rows")
+        if batch.rows == 1 and name in _VIEWS and "size" in named and not lead.numbers:
+            cut = view_of_one_row(given[0][1].shape, lead, named["size"]) or self._stop(f"{name} mixes rows")
+            return lambda *_: Rows(cut, batch)
+        layout = rules.find(op, named, lambda own: by_id[id(own)].cut if id(own) in by_id else None, batch.rows or 1)
+        if layout is None:
+            is_loop = name in ("select", "unbind") and named["dim"] % given[0][1].ndim == lead.cut.axis
+            self._watched.stop(f"{name} mixes rows", Doubt.LOOP if is_loop else None)
+        keeps_numbers = op.is_view or name in _COPIES
+        for (role, tensor), tag, wanted in zip(given, known, layout.operands, strict=True):
+            if tensor is layout.numbers:
+                is_right = tag and tag.cut == wanted and tag.numbers and tag.numbers.batch is batch
+            elif tag:
+                is_right = tag.cut == wanted and (keeps_numbers or not tag.numbers)
+            else:
+                is_right = wanted is None or (name == "copy" and role == "self") or _is_uniform(tensor, wanted.axis)
+            if not is_right:
+                other = "a table" if not tag else "their numbers" if tag.numbers else "other rows"
+                self._stop(f"{name} meets rows with {other}")
+        numbers = lead.numbers if keeps_numbers else None
+        if numbers and numbers.column is not None and name not in ("detach", "_to_copy", "clone"):
+            self._stop(f"{name} meets rows with their numbers")
+
+        def result(at: int, tensor: Tensor) -> Tag:
+            found = layout.result(at, tensor.ndim)
+            if isinstance(found, Cut):
+                return Rows(found, batch, numbers)
+            return None if found is Pool.OWN else Partial(found, tensor.ndim == 0)
+
+        return result
+
+    def _partial(self, op: Any, name: str, named: dict[str, Any], given: _Operands, known: list[Any]) -> Results | None:
+        if name == "_local_scalar_dense":
+            if given[0][1].dtype is not torch.bool or known[0].pool not in (Pool.MAX, Pool.MIN):
+                self._stop("a statistic of the batch is read on the host")
+            self._watched.read(known[0].pool)
+            return None
+        if name.endswith("_like"):
+            return None
+        operands = [(tensor, tag) for (_, tensor), tag in zip(given, known, strict=True)]
+        tag = partials.combined(name, op.is_view, named, operands, lambda own: not self._tags.memory(own).is_learnt)
+        if tag is None:
+            self._stop(f"{name} computes with a statistic of the batch")
+        return lambda _, tensor: tag if tensor.ndim else dataclasses.replace(tag, is_loss=True)
+
+    def _own(self, name: str, named: dict[str, Any], known: list[Tag]) -> Results:
+        """The user has cut these by item, and they have no axis to follow. Stacked in order, they get one."""
+        batch = self._watched.batch
+        if name == "stack" and known == [Own(item) for item in range(batch.rows)]:
+            return lambda _, tensor: Rows(Cut(named["dim"] % tensor.ndim), batch)
+        items = {tag for tag in known if tag}
+        tag = items.pop() if len(items) == 1 else Own()
+        return lambda *_: tag
+
+    def _entry(self, name: str, kinds: set[type]) -> Results | None:
+        """Forward was written for replicas if it takes the entry out. If it meets the rows as it is, it is a table."""
+        if name in _TAKES_ENTRY or Partial in kinds:
+            self._watched.exempt()
+            return None
+        if Rows in kinds or Own in kinds:
+            self._stop(f"{name} meets rows with a table that has as many entries as there are lanes")
+        return lambda *_: Entry()
+
+    def _foreign(self, name: str, given: _Operands, known: list[Tag]) -> Results:
+        """Another library's op has been followed inside, but its kernel may have written results unseen."""
+        lead, tag = next((tensor, tag) for (_, tensor), tag in zip(given, known, strict=True) if tag)
+
+        def result(_: int, tensor: Tensor) -> Tag:
+            if (own := self._tags.of(tensor)) is not None or storage_of(tensor) is None:
+                return own
+            if any(type(own) is Own for own in known):
+                return Own()
+            if type(tag) is Rows and tensor.shape[: tag.cut.axis + 1] == lead.shape[: tag.cut.axis + 1]:
+                return Rows(tag.cut, tag.batch)
+            return Tainted(f"{name} is an op of another library, and its result has no axis for the rows")
+
+        return result
+
+    def _stop(self, reason: str) -> NoReturn:
+        self._watched.stop(reason)
+
+
+def _listed(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, (list, tuple)) else (result,)
+
+
+def _draws(named: dict[str, Any]) -> bool:
+    """Whether an op that can draw random numbers does so in this call."""
+    return named.get("train", named.get("training", True)) is not False and named.get("dropout_p", 1) != 0
+
+
+def _is_uniform(tensor: Tensor, axis: int) -> bool:
+    """torch's own C++ makes zeros as long as the rows, whose length the watch never sees. The host waits."""
+    if tensor.stride(axis) == 0 or tensor.shape[axis] < 2:
+        return True
+    return bool((tensor == tensor.narrow(axis, 0, 1)).all())

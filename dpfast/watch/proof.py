@@ -1,0 +1,88 @@
+"""What is known about each kind of call."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from ..inputs import Arguments
+from ..lanes import Modes
+from ..outputs import Layout
+from ..plan import Plan
+from ..pystate.image import Image
+from ..replicas import ModuleSnapshot
+from ..replicas.snapshot import HOOKS
+from .agreement import Meeting
+from .path import Step
+from .stop import Stop
+
+_MAX_KINDS = 512
+_MAX_SETTLED = 4096
+
+
+@dataclasses.dataclass(eq=False)
+class Proof:
+    """One kind of call: a method, its modes, the module's form, the cut, and the form of the arguments."""
+
+    stop: Stop | None = None  # why its calls run once
+    way: int | None = None  # and which way of running once has worked
+    watches: int = 0  # that have found nothing
+    is_exempt: bool = False  # forward was written for replicas
+    is_distorted: bool = False  # so its path cannot be checked
+    is_restless: bool = False  # it may take another path though no number has changed, so each call is checked
+    steps: set[Step] = dataclasses.field(default_factory=set)
+    meetings: dict[Hashable, Meeting] = dataclasses.field(default_factory=dict)  # where the shards must agree
+    layout: Layout | None = None
+    writes: set[Hashable] = dataclasses.field(default_factory=set)  # the forms of its writes to Python's state
+    assigning: set[int] = dataclasses.field(default_factory=set)  # the modules in which it assigns, by their index
+    written: set[int] = dataclasses.field(default_factory=set)  # the ids of the module's tensors that it writes
+    rebound: set[int] = dataclasses.field(default_factory=set)  # and of those that it gives other memory
+    settled: set[int] = dataclasses.field(default_factory=set)  # hashes of the numbers with which it needs no check
+
+    def settle(self, numbers: int) -> None:
+        if len(self.settled) >= _MAX_SETTLED:
+            self.settled.clear()
+        self.settled.add(numbers)
+
+    def forget_paths(self) -> None:
+        self.watches, self.layout = 0, None
+        self.steps.clear()
+        self.meetings.clear()
+        self.settled.clear()
+
+
+class Proofs:
+    """One wrapper's proofs, and the image of its module."""
+
+    def __init__(self) -> None:
+        self.image = Image()
+        self._by_kind: dict[Hashable, Proof] = {}
+
+    def find(self, call: Hashable, snapshot: ModuleSnapshot, arguments: Arguments, plan: Plan, modes: Modes) -> Proof:
+        """`call` has the method and its options."""
+        hooks = (hook for at in snapshot.hooked for name in HOOKS for hook in snapshot.states[at][name].values())
+        leaves = (
+            (leaf.path.keys, leaf.delivery, leaf.axis, leaf.per_row, _form(leaf.value)) for leaf in arguments.leaves
+        )
+        kind = (
+            call,
+            (modes.grad, modes.inference, modes.autocasts),
+            (snapshot.form, snapshot.compiled, *(id(getattr(hook, "__code__", type(hook))) for hook in hooks)),
+            plan.sizes,
+            *leaves,
+            *(value if type(value) is bool else id(type(value)) for value in arguments.trees),
+            *arguments.keywords,
+        )
+        proof = self._by_kind[kind] = self._by_kind.pop(kind, None) or Proof()
+        if len(self._by_kind) > _MAX_KINDS:
+            del self._by_kind[next(iter(self._by_kind))]
+        return proof
+
+
+def _form(value: Any) -> Hashable:
+    if not isinstance(value, Tensor):
+        return None
+    return value.dtype, value.ndim, value.requires_grad, value.layout

@@ -1,0 +1,121 @@
+"""Library functions that treat each row alone, in ways that no op shows: they sort rows, or skip work that none needs.
+
+The watch does not follow them. It checks where their arguments have the rows, and says where their results have.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import rnn
+
+from ..rules import Cut
+from .tags import Batch, Rows, Tags, Tainted
+
+Finish = Callable[[Any], None]
+Vetted = Callable[[Mapping[str, Any], Tags], Finish | None]  # given the function's arguments by name
+
+_ORDER = Tainted("the order or the lengths of packed sequences are used")
+_LONGEST = Tainted("pad_packed_sequence has no total_length, so it pads to the longest row of the batch")
+
+
+def vetted(code: types.CodeType, module: str) -> Vetted | None:
+    if module == "transformers.masking_utils" and code.co_name.startswith("create_"):
+        return _mask
+    if module.startswith("transformers.") and code.co_name == "forward" and "top_k_index" in _parameters(code):
+        return _experts
+    if module == "transformers.integrations.moe" and code.co_name.endswith("experts_forward"):
+        return _experts
+    return _TORCHS.get(code)
+
+
+def mark_packed(packed: rnn.PackedSequence, batch: Batch, tags: Tags) -> None:
+    tags.mark(packed.data, Rows(Cut(0), batch.picked(len(packed.data), is_ordered=False)))
+    for order in packed[1:]:
+        if order is not None:
+            tags.mark(order, _ORDER)
+
+
+def _parameters(code: types.CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount]
+
+
+def _rows(value: Any, tags: Tags) -> Rows | None:
+    tag = tags.of(value) if isinstance(value, Tensor) else None
+    return tag if type(tag) is Rows and tag.numbers is None else None
+
+
+def _mask(given: Mapping[str, Any], tags: Tags) -> Finish | None:
+    """transformers leaves a mask out if no row needs it, which changes no value."""
+    found = {own for value in given.values() if (own := _rows(value, tags))}
+    if len(found) != 1 or (rows := found.pop()).cut != Cut(0):
+        return None
+
+    def finish(result: Any) -> None:
+        for mask in result.values() if isinstance(result, dict) else [result]:
+            if isinstance(mask, Tensor) and len(mask) == rows.batch.rows:
+                tags.mark(mask, rows, is_view=True)
+
+    return finish
+
+
+def _experts(given: Mapping[str, Any], tags: Tags) -> Finish | None:
+    rows = _rows(given.get("hidden_states"), tags)
+    if rows is None or rows.cut.axis or _rows(given.get("top_k_index"), tags) != rows:
+        return None
+    return lambda result: tags.mark(result, rows) if isinstance(result, Tensor) else None
+
+
+def _pack(given: Mapping[str, Any], tags: Tags) -> Finish | None:
+    rows = _rows(given["input"], tags)
+    if rows is None or rows.cut != Cut(0 if given["batch_first"] else 1):
+        return None
+    if _rows(given["lengths"], tags) != Rows(Cut(0), rows.batch):
+        return None
+    return lambda packed: mark_packed(packed, rows.batch, tags)
+
+
+def _packed_rows(value: Any, tags: Tags) -> Rows | None:
+    rows = _rows(value.data, tags) if isinstance(value, rnn.PackedSequence) else None
+    return rows if rows and rows.batch.source and tags.of(value.batch_sizes) == _ORDER else None
+
+
+def _pad(given: Mapping[str, Any], tags: Tags) -> Finish | None:
+    if (rows := _packed_rows(given["sequence"], tags)) is None or (batch := rows.batch.source) is None:
+        return None
+    padded = Rows(Cut(0 if given["batch_first"] else 1), batch) if given["total_length"] is not None else _LONGEST
+
+    def finish(result: Any) -> None:
+        tags.mark(result[0], padded)
+        tags.mark(result[1], Rows(Cut(0), batch))
+
+    return finish
+
+
+def _recurrent(given: Mapping[str, Any], tags: Tags) -> Finish | None:
+    if (rows := _packed_rows(given["input"], tags)) is None or (batch := rows.batch.source) is None:
+        return None
+    state = Rows(Cut(1), batch)
+    if any(own is not None and _rows(own, tags) != state for own in _states(given["hx"])):
+        return None
+
+    def finish(result: Any) -> None:
+        tags.mark(result[0].data, rows)
+        for own in _states(result[1]):
+            tags.mark(own, state)
+
+    return finish
+
+
+def _states(hidden: Any) -> Any:
+    return hidden if isinstance(hidden, (tuple, list)) else [hidden]
+
+
+_TORCHS: dict[types.CodeType, Vetted] = {
+    rnn.pack_padded_sequence.__code__: _pack,
+    rnn.pad_packed_sequence.__code__: _pad,
+    **{layer.forward.__code__: _recurrent for layer in (nn.RNN, nn.GRU, nn.LSTM)},
+}

@@ -1,0 +1,217 @@
+"""One forward under the watch, from the tags of its arguments to what is added to the proof."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .. import _torch, tree
+from ..inputs import Arguments, Delivery, Leaf, Shard
+from ..outputs import Join, Layout
+from ..plan import Plan, chunk_sizes
+from ..pystate.image import Image
+from ..replicas import ModuleSnapshot, Replica
+from ..rules import Cut, Pool
+from .agreement import Agreement
+from .count import Count
+from .frames import Frames
+from .functions import EndOfProbe, Functions
+from .journal import Journal
+from .operators import Operators
+from .proof import Proof
+from .stop import Abort, Stop
+from .tags import Batch, Entry, Own, Partial, Rows, Tainted, storage_of
+from .vetted import mark_packed
+from .watched import Watched
+
+
+class Watch:
+    """Serves the first shard of one call."""
+
+    def __init__(
+        self,
+        snapshot: ModuleSnapshot,
+        replica: Replica,
+        plan: Plan,
+        image: Image,
+        journal: Journal,
+        agreement: Agreement,
+        loosen: Callable[[], None],
+        pools_batchnorm: bool,
+    ) -> None:
+        self._snapshot, self._replica, self._plan, self._image = snapshot, replica, plan, image
+        batch = Batch((*dict.fromkeys(shard.size for shard in plan.shards), plan.rows))
+        self.seen = Watched(batch, replica.tensors, snapshot.bounds.parameters, journal, replica.lane.device)
+        self.functions = Functions(self.seen, agreement, pools_batchnorm)
+        self._operators = Operators(self.seen)
+        self._frames = Frames(self.seen, image, loosen)
+        self.has_probed = False
+
+    def mark(self, arguments: Arguments, shard: Shard) -> None:
+        seen, cached = self.seen, arguments.cached_leaves()
+        for at, (leaf, value) in enumerate(zip(arguments.leaves, shard.values, strict=True)):
+            for tensor in _tensors(value):
+                if at in cached:  # the joiner brings a cache up to date
+                    seen.journal.made(tensor)
+                else:
+                    seen.arguments.add(id(storage_of(tensor)))
+            if not seen.is_alone:
+                self._mark(leaf, value)
+
+    def _mark(self, leaf: Leaf, value: Any) -> None:
+        seen, lanes = self.seen, len(self._plan.sizes)
+        if leaf.delivery is Delivery.PER_LANE or (leaf.delivery is Delivery.CHUNK and leaf.size == lanes):
+            seen.tags.mark(value, Entry())
+        elif leaf.delivery is Delivery.CHUNK:
+            sizes = dict.fromkeys(size for size in chunk_sizes(leaf.size, lanes) if size)
+            seen.tags.mark(value, Rows(Cut(leaf.axis), Batch((*sizes, leaf.size))))
+        elif leaf.delivery in (Delivery.CUT, Delivery.HOST):
+            seen.tags.mark(value, Rows(Cut(leaf.axis), seen.batch))
+        elif leaf.delivery is Delivery.PACKED:
+            mark_packed(value, seen.batch, seen.tags)
+        elif leaf.delivery is Delivery.ITEMS:
+            seen.has_items = True
+            items = enumerate(value) if isinstance(value, (list, tuple)) else [(None, value)]
+            for item, member in items:
+                for tensor in _tensors(member):
+                    seen.tags.mark(tensor, Own(item))
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.seen.base = sys._getframe()
+        try:
+            with self._observing():
+                output = function(*args, **kwargs)
+        finally:
+            self.seen.base = None
+        self.functions.steps.add((self.functions.last, None))
+        return output
+
+    @contextlib.contextmanager
+    def _observing(self) -> Iterator[None]:
+        """Whatever forward has made of an Abort, the first cause is what counts."""
+        seen = self.seen
+        try:
+            with _torch.pushed_modes([self.functions.mode], [self._operators.mode]), self._frames.following():
+                yield
+        except (Abort, Exception):
+            if seen.stopped is None and self.functions.overruled is None:
+                raise
+        if self.functions.overruled is not None:
+            raise self.functions.overruled
+        if seen.stopped is not None:
+            raise seen.stopped
+        if seen.doubted and not (seen.is_exempt or seen.has_kernels or seen.has_items):
+            raise seen.doubted
+
+    def probe(self) -> None:
+        """Follow the backward of each of the user's autograd Functions. That spoils them, so the call starts again."""
+        self.functions.is_probing = True
+        while self.seen.applied:
+            node, forms = self.seen.applied.popitem()
+            self.has_probed = True
+            count = len(inspect.signature(_torch.function_of(node).backward).parameters) - 1
+            gradients: list[Tensor | None] = [None] * max(count, max(forms) + 1)
+            for at, (shape, dtype, device, tag) in forms.items():
+                gradient = gradients[at] = torch.ones(shape, dtype=dtype, device=device)
+                self.seen.journal.made(gradient)
+                self.seen.tags.mark(gradient, None if type(tag) is Partial else tag)
+            # Its errors are left to the real backward pass.
+            with self._observing(), contextlib.suppress(EndOfProbe, Exception), torch.no_grad():
+                results = node.apply(*gradients)
+                with _torch.no_functions():
+                    found = map(self.seen.tags.of, _tensors(results))
+                    if any(type(tag) is Partial and tag.pool is not Pool.SUM for tag in found):
+                        self.seen.stop(f"{type(node).__name__} takes a statistic of the batch")
+
+    def fault_in(self, value: Any) -> str | None:
+        """Why the module cannot keep a value that this lane has left behind."""
+        replica, tags = self._replica, self.seen.tags
+        for own in self._image.inside(value):
+            if type(own) is Count:
+                return "the batch size"
+            if issubclass(type(own), Tensor):
+                if tags.of(own) is not None:
+                    return "what it has computed from the rows"
+                if issubclass(type(own), nn.Parameter) and not self._is_old(own):
+                    return "a new parameter"
+            elif issubclass(type(own), nn.Module) and not self._image.knows(own):
+                return "a new layer" if replica.original_of(own) is own else "a submodule"
+        return None
+
+    def _is_old(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.seen.places or not self.seen.journal.is_new(tensor)
+
+    def layout(self, output: Any) -> Layout:
+        """How to join each leaf of the opened output."""
+        layout = Layout(is_complete=not self.seen.has_items)
+        for path, leaf in tree.leaves(output, tree.Path("output")):
+            if isinstance(leaf, Tensor):
+                self.seen.use(leaf, is_read=True)
+                self.seen.note_function(leaf)
+                layout.joins[path.keys] = self._join_of(leaf)
+            elif type(leaf) is Count and leaf.grows_as(1):
+                layout.joins[path.keys] = Join.SUM
+            elif not isinstance(leaf, PackedSequence) and any(type(own) is Count for own in self._image.inside(leaf)):
+                layout.joins[path.keys] = "it depends on the batch size"
+            else:
+                layout.joins[path.keys] = Join.FIRST if layout.is_complete else Join.LANES
+        return layout
+
+    def _join_of(self, tensor: Tensor) -> Cut | Join | str:
+        tag = self.seen.tags.of(tensor)
+        if type(tag) is Rows:
+            is_plain = tag.batch.is_ordered and not tag.numbers
+            return tag.cut if is_plain else "its rows are numbered or ordered within each lane"
+        if type(tag) is Partial:
+            if tag.is_exact and tag.is_loss and tag.pool not in (Pool.MAX, Pool.MIN):
+                return Join.LANES
+            return Join.SUM if tag.is_exact and tag.pool is Pool.SUM else "it is a statistic of the batch"
+        if type(tag) is Tainted:
+            return tag.reason
+        return Join.FIRST if tag is None and tensor.ndim and not self.seen.has_items else Join.LANES
+
+    def record(self, proof: Proof, layout: Layout | None) -> None:
+        seen, tensors = self.seen, self._snapshot.tensors
+        meetings = {} if seen.is_exempt else {site: how for site, how in self.functions.meetings.items() if how}
+        if meetings and seen.is_distorted:
+            raise Stop("compiled code has a branch that depends on the batch, or one random draw for all of it")
+        if "cuda" in meetings.values() and len({_kind_of(lane.device) for lane in self._plan.lanes}) > 1:
+            raise Stop("one random draw serves the whole batch, and GPUs of different kinds would not repeat it")
+        if layout is not None and proof.layout is not None:
+            if any(proof.layout.joins.get(keys, join) != join for keys, join in layout.joins.items()):
+                proof.forget_paths()
+            else:
+                layout.joins |= proof.layout.joins
+        proof.watches += 1
+        proof.layout, proof.is_exempt = layout, seen.is_exempt
+        proof.is_distorted |= seen.is_distorted
+        proof.steps |= self.functions.steps
+        proof.meetings |= meetings
+        proof.is_restless |= bool(meetings) or (seen.reads_state and not seen.has_items)
+        proof.written.update(id(tensors[at]) for at in seen.written)
+        proof.rebound.update(id(tensors[at]) for at in seen.rebound)
+
+    def close(self) -> bool:
+        """Whether the run must be thrown away, although it has shown that replicas are right."""
+        self.seen.tags.clear()
+        self.seen.applied.clear()
+        return self.seen.counts.close() or self.has_probed or self.seen.is_distorted
+
+
+def _kind_of(device: torch.device) -> Any:
+    """How a GPU's kernels deal random numbers to their threads follows from this."""
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.max_threads_per_multi_processor
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    leaves = (leaf for _, leaf in tree.leaves(tree.opened(value, "The input"), tree.Path("")))
+    listed = (own for leaf in leaves for own in (leaf if isinstance(leaf, PackedSequence) else [leaf]))
+    return [own for own in listed if isinstance(own, Tensor)]

@@ -1,0 +1,6 @@
+"""Runs forward once, on the user's own module and the whole batch, with each op beside its shards."""
+
+from .call import WAYS, Call, run, running
+from .parts import find_parts
+
+__all__ = ["WAYS", "Call", "find_parts", "run", "running"]

@@ -1,0 +1,252 @@
+"""A tensor of the whole batch's shape whose rows lie on the lanes. Autograd sits above it, and sees one device."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..links import Route, move, streams
+from ..rules import Cut
+
+
+class Strides(NamedTuple):
+    """Where a tensor's elements would lie on one device."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int = 0
+
+
+class Lanes(NamedTuple):
+    """Each part's device and rows, and the device that the whole seems to be on."""
+
+    devices: tuple[torch.device, ...]
+    sizes: tuple[int, ...]
+    home: torch.device
+
+
+class Dispatcher(Protocol):
+    """What a tensor needs of the call that made it."""
+
+    lanes: Lanes
+    route: Route
+    streams: list[streams.Stream]
+
+    def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def note_join(self, op: str) -> None: ...
+
+    def parts(self, tensor: Tensor, cut: Cut | None, op: str) -> Sequence[Tensor]: ...
+
+
+class Family:
+    """A tensor and its views. If one of them must be joined for good, they all become views of `whole`."""
+
+    __slots__ = ("cut", "is_written", "layout", "parts", "whole")
+
+    def __init__(self, parts: Sequence[Tensor], cut: Cut | None, layout: Strides) -> None:
+        self.parts, self.cut, self.layout = parts, cut, layout
+        self.whole: Tensor | None = None
+        self.is_written = False
+
+
+class Spread(Tensor):
+    """With no `cut`, the parts are each shard's own business, such as BatchNorm's statistics."""
+
+    __slots__ = ("cut", "family", "parts", "run")
+    __torch_function__ = _torch.plain_functions()
+    cut: Cut | None
+    family: Family
+    parts: Sequence[Tensor]
+    run: Dispatcher
+
+    @staticmethod
+    def of(
+        run: Dispatcher,
+        parts: Sequence[Tensor],
+        cut: Cut | None,
+        layout: Strides,
+        family: Family | None = None,
+        device: torch.device | None = None,
+    ) -> Spread:
+        family, dtype = family or Family(parts, cut, layout), parts[0].dtype
+        tensor = _torch.hollow(Spread, *layout, dtype, device or run.lanes.home, 1 << 60)
+        tensor.run, tensor.parts, tensor.cut, tensor.family = run, parts, cut, family
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if (first := _first((*args, *kwargs.values()))) is None:  # a plain tensor that was cast to this class
+            with _torch.no_dispatch():
+                return op(*args, **kwargs)
+        return first.run.dispatch(op, args, kwargs)
+
+    def gathered(self, op: str | None) -> Tensor:
+        """The values on one device, for reading only. `op` is what needs them, if it counts as a join."""
+        if self.family.whole is not None:
+            return self.joined(op)
+        strides = torch.empty_like(torch.empty_strided(self.shape, self.stride(), device="meta")).stride()
+        return _collect(self.run, self.parts, self.cut, Strides(self.shape, strides), op)
+
+    def joined(self, op: str | None) -> Tensor:
+        """A plain view of the family's memory on one device, which from now on is all that it has."""
+        family = self.family
+        if family.whole is None:
+            with _torch.like_inference(self):
+                family.whole = _collect(self.run, family.parts, family.cut, family.layout, op)
+            family.parts = ()
+        self.parts = ()
+        return family.whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def full(self) -> Tensor:
+        """The values as a plain, differentiable tensor."""
+        return _Gather.apply(self)
+
+    # What follows goes round the dispatcher.
+
+    def tolist(self) -> Any:
+        return self.full().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.joined("data_ptr").data_ptr()
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self.full().as_subclass(cls)
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return self.full().__repr__(**options)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.full(), format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.full().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        values = self.full()
+        return copy.deepcopy(values.detach().requires_grad_(self.requires_grad) if self.is_leaf else values, memo)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.full().__dlpack__(*args, **kwargs)
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.dtype, values.device) != (self.dtype, self.device):
+            raise TypeError("The .data of a tensor that is spread over the lanes must keep its dtype and device.")
+        self.rebind(values.joined("data") if is_spread(values) else values.detach())  # type: ignore[attr-defined]
+
+    def rebind(self, whole: Tensor) -> None:
+        """Leave the family, and stand for a plain tensor."""
+        self.family, self.parts, self.cut = Family((), None, Strides(whole.shape, whole.stride())), (), None
+        self.family.whole = whole
+        with _torch.no_dispatch(), torch.no_grad():
+            self.as_strided_(whole.shape, whole.stride(), whole.storage_offset())
+
+
+def is_spread(value: Any) -> bool:
+    return type(value) is Spread and hasattr(value, "run")
+
+
+def _first(values: Sequence[Any]) -> Spread | None:
+    for value in values:
+        if is_spread(value):
+            return value
+        if type(value) in (list, tuple) and (found := _first(value)) is not None:
+            return found
+    return None
+
+
+def blocks(tensor: Tensor, cut: Cut, sizes: Sequence[int]) -> Sequence[Tensor]:
+    """Each lane's rows of a whole tensor, as views. With an outer axis, they have that as an axis of their own."""
+    each = tensor.shape[cut.axis] // (cut.outer * sum(sizes))
+    if cut.outer == 1:
+        return tensor.split([each * size for size in sizes], cut.axis)
+    return tensor.unflatten(cut.axis, (cut.outer, -1)).split([each * size for size in sizes], cut.axis + 1)
+
+
+def _collect(run: Dispatcher, parts: Sequence[Tensor], cut: Cut | None, layout: Strides, op: str | None) -> Tensor:
+    if op is not None:
+        run.note_join(op)
+    with _torch.no_functions(), _torch.no_dispatch(), torch.no_grad():
+        whole = torch.empty_strided(layout.shape, layout.strides, dtype=parts[0].dtype, device=run.lanes.home)
+        targets = [whole] if cut is None else blocks(whole, cut, run.lanes.sizes)
+        if cut is not None and cut.outer > 1:
+            parts = [part.unflatten(cut.axis, (cut.outer, -1)) for part in parts]
+        move(parts[: len(targets)], targets, run.route)
+    return whole
+
+
+def dense_like(parts: Sequence[Tensor], cut: Cut | None, sizes: Sequence[int]) -> tuple[Strides, list[int]]:
+    """The layout of the whole, with its axes in the order that the largest part has them in memory; and that order."""
+    at = max(range(len(parts)), key=sizes.__getitem__) if cut else 0
+    shape, part = list(parts[at].shape), parts[at]
+    if cut is not None:
+        shape[cut.axis] = shape[cut.axis] // sizes[at] * sum(sizes)
+    order = list(range(part.ndim) if part.is_contiguous() else part.dim_order())
+    if cut is not None and part.shape[cut.axis] == 1 and not part.is_contiguous() and cut.axis == 0:
+        order = [0, *(axis for axis in order if axis)]
+    return Strides(shape, torch.empty_permuted(shape, order, device="meta").stride()), order
+
+
+def laid_out(part: Tensor, order: Sequence[int]) -> Tensor:
+    """A view must be as legal for each part as for the whole."""
+    if part.permute(order).is_contiguous():
+        return part
+    return torch.empty_permuted(part.shape, order, dtype=part.dtype, device=part.device).copy_(part)
+
+
+class _Gather(torch.autograd.Function):
+    """A copy on one device."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Spread) -> Tensor:
+        values = tensor.gathered(None)
+        return values if tensor.family.whole is None else values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad
+
+
+class Wrap(torch.autograd.Function):
+    """Parts in, one tensor out."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Dispatcher, cut: Cut, *parts: Tensor) -> Spread:
+        ctx.run, ctx.cut = run, cut
+        layout, order = dense_like(parts, cut, run.lanes.sizes)
+        return Spread.of(run, [laid_out(part.detach(), order) for part in parts], cut, layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        with streams.using(ctx.run.streams):  # the engine restores only one
+            if torch.is_grad_enabled() and grad.requires_grad:
+                return None, None, *Unwrap.apply(ctx.run, ctx.cut, grad)
+            return None, None, *ctx.run.parts(grad.to_dense(), ctx.cut, "backward")
+
+
+class Unwrap(torch.autograd.Function):
+    """One tensor in, its parts out."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Dispatcher, cut: Cut, tensor: Tensor) -> tuple[Tensor, ...]:
+        ctx.run, ctx.cut = run, cut
+        return tuple(part.detach() for part in run.parts(tensor, cut, "backward"))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        with streams.using(ctx.run.streams):
+            return None, None, Wrap.apply(ctx.run, ctx.cut, *grads)

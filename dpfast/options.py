@@ -101,12 +101,14 @@ def _weights(balance: Any, lanes: int) -> tuple[float, ...]:
 
 
 def _parts(given: Any) -> tuple[str | type[nn.Module], ...]:
+    if isinstance(given, bool):
+        return ("forward",) * given
     parts = tuple(given) if isinstance(given, (tuple, list, set, frozenset)) else () if given is None else (given,)
     for part in parts:
         if not (isinstance(part, str) or (isinstance(part, type) and issubclass(part, nn.Module))):
             seen = f"an instance of {type(part).__name__}" if isinstance(part, nn.Module) else repr(part)
             raise TypeError(
-                f"whole_batch has {seen}. Each entry is the dotted name of a submodule or method, or a module class."
+                f"whole_batch has {seen}. Pass True, or dotted names of submodules or methods, or module classes."
             )
     return parts
 

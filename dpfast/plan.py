@@ -44,7 +44,15 @@ _active: contextvars.ContextVar[Lane | None] = contextvars.ContextVar("dpfast la
 
 
 def current_lane() -> Lane | None:
-    """Inside `forward` or a module hook: the lane's `index`, its `device` and its `rows` of the batch. Else None."""
+    """Inside `forward` or a module hook: the lane's `index`, its `device` and its `rows` of the batch. Else None.
+
+    A forward that calls it was written for replicas, and keeps them whatever it does.
+    """
+    return _active.get()
+
+
+def active_lane() -> Lane | None:
+    """The same for dpfast's own use, which the watch does not take for a sign."""
     return _active.get()
 
 

@@ -13,7 +13,7 @@ import torch
 from . import kernels
 from .call.advice import MIB, advise
 from .call.history import Figures, History
-from .findings import Finding
+from .findings import Finding, listing
 from .links import Route
 from .options import Options
 
@@ -42,9 +42,13 @@ class Report:
     typical: Report | None = None
     replayed: int = 0  # calls that `graphs=True` replayed
     not_replayed: dict[str, int] = dataclasses.field(default_factory=dict)  # the other calls, by their reason
+    ran_once: dict[str, int] = dataclasses.field(default_factory=dict)  # calls that had no replicas, by their reason
+    joined: list[str] = dataclasses.field(default_factory=list)  # the ops for which they needed all rows on one device
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"not_replayed": {}} | state)  # the class holds the other defaults that old pickles need
+        vars(self).update(
+            {"not_replayed": {}, "ran_once": {}, "joined": []} | state
+        )  # the class has the other defaults
 
     def brief(self) -> str:
         """A line or two on the run, and the findings."""
@@ -55,7 +59,7 @@ class Report:
             lines.append(f"{self._run()}, typically cut as {split}; forward takes {max(shown.seconds) * 1000:.1f} ms")
             if any(self.peak_bytes):
                 lines.append(f"peak MiB: {', '.join(f'{peak / MIB:.0f}' for peak in self.peak_bytes)}")
-        return "\n".join([*lines, *self._graphs(), *(f"- {finding}" for finding in self.findings)])
+        return "\n".join([*lines, *self._ways(), *(f"- {finding}" for finding in self.findings)])
 
     def __repr__(self) -> str:
         table = [_HEADINGS, *(self.typical or self)._cells()] if self.rows else []
@@ -86,13 +90,17 @@ class Report:
         if shown.phases:
             yield "host ms: " + ", ".join(f"{name} {seconds * 1000:.1f}" for name, seconds in shown.phases.items())
         yield f"route: {shown.route}, kernels: {self.backend}"
-        yield from self._graphs()
+        yield from self._ways()
 
     def _run(self) -> str:
         rows = " to ".join(map(str, dict.fromkeys(self.row_range)))
         return f"{self.calls} {'call' if self.calls == 1 else 'calls'} of {rows} {'row' if rows == '1' else 'rows'}"
 
-    def _graphs(self) -> Iterator[str]:
+    def _ways(self) -> Iterator[str]:
+        if self.ran_once:
+            joined = f"joined for {listing(self.joined, 8)}" if self.joined else "nothing was joined"
+            yield f"{sum(self.ran_once.values())} of {self.calls} calls ran once, on the whole batch; {joined}"
+            yield from (f"  {count} because {reason}" for reason, count in self.ran_once.items())
         if self.replayed or self.not_replayed:
             yield f"graphs: {self.replayed} of {self.replayed + sum(self.not_replayed.values())} calls replayed"
             yield from (f"  {count} ran eagerly because {reason}" for reason, count in self.not_replayed.items())
@@ -131,6 +139,8 @@ def describe(history: History) -> Report:
         typical=typical,
         replayed=history.replayed,
         not_replayed=history.not_replayed.copy(),
+        ran_once=history.ran_once.copy(),
+        joined=list(history.joined),
     )
 
 

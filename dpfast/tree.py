@@ -109,7 +109,7 @@ def _opened(value: Any, name: str, seen: dict[int, Node | None], depth: int) -> 
         if seen[id(value)] is None:
             raise ValueError(f"{name} contains itself, so it cannot be split or joined. Remove the reference.")
         return seen[id(value)]
-    node = _node(value)
+    node = node_of(value)
     if node is None:
         return value
     if depth == MAX_DEPTH:
@@ -139,6 +139,13 @@ def leaves(tree: Any, path: Path, seen: set[Node] | None = None) -> Iterator[tup
         seen.add(tree)
         for key, child in zip(tree.keys, tree.children, strict=True):
             yield from leaves(child, tree.path(path, key), seen)
+
+
+def nodes(tree: Any) -> Iterator[Node]:
+    if type(tree) is Node:
+        yield tree
+        for child in tree.children:
+            yield from nodes(child)
 
 
 def mapped(tree: Any, function: Callable[[Any], Any], done: dict[int, Any] | None = None) -> Any:
@@ -189,7 +196,8 @@ def is_array(value: Any) -> bool:
     return not isinstance(value, Tensor) and hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0
 
 
-def _node(value: Any) -> Node | None:
+def node_of(value: Any) -> Node | None:
+    """A container with its own members as children, or None for a leaf."""
     cls = type(value)
     if cls is list or cls is tuple:
         return Node(value, Kind.SEQUENCE, range(len(value)), list(value), cls)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
@@ -12,9 +11,9 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from . import _torch, devices
+from . import _torch, devices, forks, once, watch
 from .call.history import History
-from .call.pipeline import Pipeline
+from .call.pipeline import RECURSION, Pipeline
 from .devices import CPU, DeviceLike
 from .findings import FindingLog
 from .inputs import Arguments, signature_of, to_device
@@ -22,7 +21,6 @@ from .integrations import guard
 from .links import Route
 from .options import Options
 from .report import Report, describe
-from .runners import find_parts
 
 T = TypeVar("T", bound=nn.Module)
 
@@ -30,7 +28,7 @@ TorchDataParallel = nn.DataParallel  # torch's own class, also after a program h
 _STEPS = {name: getattr(TorchDataParallel, name) for name in ("scatter", "replicate", "parallel_apply", "gather")}
 _METHOD_OPTIONS = ("dim", "in_dims", "out_dims", "pad_value", "outputs", "scalars", "cost")
 _PREFIX = "module."
-_starting = threading.RLock()  # two threads may make the first call at once
+_starting = forks.lock()  # two threads may make the first call at once
 _OWN = frozenset({"module", "dim", "device_ids", "output_device", "src_device_obj", "_options"})
 _PASSING = ("_pipeline", "_findings", "_history", "_attributes", "_nested")  # not pickled
 
@@ -56,8 +54,10 @@ class FastDataParallel(TorchDataParallel[T]):
         sync_batchnorm: BatchNorm uses the statistics of the whole batch.
         graphs: Replay CUDA graphs (experimental).
         peer_access: False sends everything through host memory.
-        whole_batch: Dotted names of submodules or methods, or module classes, that run once on all the rows.
-        legacy: Repeat `nn.DataParallel`'s quirks: one random stream for all lanes, and zeros for unused weights.
+        whole_batch: True lets BatchNorm and losses see all rows too. Dotted names of submodules or methods, or module
+            classes, do so for those alone.
+        legacy: Do as `nn.DataParallel` does, right or wrong: replicas with no proof, one random stream for all lanes,
+            and zeros for unused weights.
     """
 
     _pipeline: Pipeline | None
@@ -84,7 +84,7 @@ class FastDataParallel(TorchDataParallel[T]):
         sync_batchnorm: bool = False,
         graphs: bool = False,
         peer_access: bool = True,
-        whole_batch: Sequence[str | type[nn.Module]] | str | type[nn.Module] = (),
+        whole_batch: bool | Sequence[str | type[nn.Module]] | str | type[nn.Module] = (),
         legacy: bool = False,
     ) -> None:
         nn.Module.__init__(self)  # nn.DataParallel's own constructor knows no CPU lanes, and starts every GPU
@@ -96,7 +96,7 @@ class FastDataParallel(TorchDataParallel[T]):
             micro_batch, sync_batchnorm, graphs, peer_access, whole_batch, legacy,  # type: ignore[arg-type]
         )  # fmt: skip
         signature_of(module, "forward").check(in_dims, "forward")
-        find_parts(module, self._options.whole_batch)
+        once.find_parts(module, self._options.whole_batch)
         self.module = module
         self.dim = dim
         self.device_ids = [device if device == CPU else device.index for device in lanes]  # type: ignore[misc]
@@ -133,19 +133,21 @@ class FastDataParallel(TorchDataParallel[T]):
         return describe(self._history)
 
     def _call(self, method: str, changes: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._nested:
+        if (outer := once.running()) is self.module:
+            raise RuntimeError(RECURSION)
+        nested = self._nested or outer is not None  # the outer wrapper has cut the batch already
+        if not nested:
             for observe in observers:
                 observe(self, method, changes, args, kwargs)
         own = self._current_options()
         if self._nested and own.whole_batch:
-            seen = "A FastDataParallel with whole_batch runs inside another wrapper, where it sees one lane's rows."
-            self._findings.warn("nested", seen, "Wrap only the outer module, and give whole_batch to that wrapper.")
-        if not own.devices and own.micro_batch and not self._nested:
+            watch.require_whole_batch("a wrapper inside the module has whole_batch")
+        if not own.devices and own.micro_batch and not nested:
             home = next(self.module.parameters(), torch.empty(0)).device
             own = dataclasses.replace(own, devices=(home,), output_device=home, balance="chunk")
         splits = len(own.devices) > 1 or own.micro_batch or (own.graphs and own.devices)
-        if not splits or self._nested or _torch.is_recording() or not _torch.can_split():
-            if own.devices and not self._nested:
+        if not splits or nested or _torch.is_recording() or not _torch.can_split():
+            if own.devices and not nested:
                 options = dataclasses.replace(own, **changes) if changes else own
                 arguments = Arguments(args, kwargs, signature_of(self.module, method), options, cut=False)
                 args, kwargs = to_device(arguments, own.home, Route(own.peer_access))  # type: ignore[assignment]

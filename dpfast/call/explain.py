@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
+import traceback
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from ..errors import annotate
 from ..findings import FindingLog
@@ -17,6 +18,7 @@ from ..plan import Plan
 from ..replicas import ModuleSnapshot
 from ..replicas.bindings import suspects
 from ..tree import DEFAULT
+from ..watch.stop import is_users
 
 
 def explain_failure(
@@ -53,7 +55,7 @@ def explain_failure(
         if cut and len(plan.shards) > 1:
             notes.append(
                 f"{', '.join(str(leaf.path) for leaf in cut[:6])}: cut on axis {options.dim}. If the batch is on "
-                "another axis, or an argument is no batch, set dim or in_dims; dpfast.check(model, ...) finds which."
+                "another axis, or an argument is no batch, set dim or in_dims."
             )
     annotate(error, " ".join(notes))
 
@@ -108,13 +110,15 @@ def note_turns(snapshot: ModuleSnapshot, modes: Modes, plan: Plan, findings: Fin
         findings.note("in turn", f"The lanes take turns on the host, because {cause}.", fix)
 
 
-def note_shared_tables(arguments: Arguments, outputs: Sequence[Tensor], plan: Plan, findings: FindingLog) -> None:
-    """A table as long as the batch is cut without a word. Scores against it give that away: they come out narrow."""
-    cut = [leaf for leaf in arguments.of(Delivery.CUT) if leaf.rule is DEFAULT and leaf.value.ndim == 2]
-    size = plan.shards[0].size
-    if len(cut) < 2 or len(plan.shards) < 2 or size < 2 or any(size == leaf.value.shape[1] for leaf in cut):
-        return
-    if any(tuple(output.shape) == (plan.rows, size) for output in outputs):
-        table = cut[-1].path
-        seen = f"An output has one column for each row of a lane, so rows met only their own lane's part of {table}."
-        findings.note("table", seen, f"If every row needs all of it, pass {table.entry(None)}.")
+def note_options_dropped(options: Options, snapshot: ModuleSnapshot, reason: str, findings: FindingLog) -> None:
+    """For a call that has run once."""
+    asked = {"micro_batch": options.micro_batch, "graphs": options.graphs, "torch.compile": snapshot.compiled}
+    if names := [name for name, is_asked in asked.items() if is_asked]:
+        seen = f"A call did without {{names}}, since it had to run once: {reason}."
+        findings.note("options dropped", seen, "Move that step out of the wrapped module to get it back.", names=names)
+
+
+def line_of(error: BaseException) -> str:
+    """Words such as " at model.py:12", for the innermost line of the user's that an error came through."""
+    steps = [step for step in traceback.walk_tb(error.__traceback__) if is_users(step[0])]
+    return f" at {os.path.basename(steps[-1][0].f_code.co_filename)}:{steps[-1][1]}" if steps else ""

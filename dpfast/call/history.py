@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,15 +57,25 @@ class History:
             self.calls = self.replayed = 0
             self.row_range = (0, 0)
             self.not_replayed: dict[str, int] = {}
+            self.ran_once: dict[str, int] = {}
+            self.joined: Collection[str] = ()
             self._kinds: dict[tuple[bool, int], Kind] = collections.defaultdict(Kind)
 
-    def add(self, record: CallRecord, module: nn.Module, graphs: Any) -> None:
-        """Note a call that has just ended. `graphs` is what counts the replayed calls, or None."""
+    def add(
+        self, record: CallRecord, module: nn.Module, graphs: Any, ran_once: str | None, joined: Collection[str]
+    ) -> None:
+        """Note a call that has just ended. `graphs` is what counts the replayed calls, or None.
+
+        `ran_once` is the reason if it did, and `joined` has the ops that such calls, or their backward, have joined.
+        """
         rows, trains = record.plan.rows, torch.is_grad_enabled()
         with self._lock:
             self.last = Figures(record.plan, record.watches, record.phases, record.route.traffic, record.gathered_bytes)
             low, high = self.row_range if self.calls else (rows, rows)
             self.calls, self.row_range = self.calls + 1, (min(low, rows), max(high, rows))
+            self.joined = joined
+            if ran_once is not None:
+                self.ran_once[ran_once] = self.ran_once.get(ran_once, 0) + 1
             if graphs is not None:
                 self.replayed, self.not_replayed = graphs.replayed, dict(graphs.eager)
             kind = self._kinds[trains, rows.bit_length()]

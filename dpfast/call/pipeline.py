@@ -2,43 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import dataclasses
-import threading
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from .. import _torch
+from .. import forks
+from ..errors import free_frames
 from ..findings import FindingLog
-from ..inputs import (
-    Arguments,
-    Delivery,
-    find_batch,
-    row_costs,
-    scatter_arguments,
-    signature_of,
-    watching_sequences,
-    with_rnn_axes,
-)
-from ..lanes import Failure, Modes, Schedule
-from ..lanes.randomness import separate_streams
+from ..inputs import Arguments, Delivery, find_batch, row_costs, signature_of, with_rnn_axes
+from ..lanes import Modes
 from ..options import Options
-from ..outputs import OutputJoiner, OutputWatch, ShardOutput, TensorJoiner
-from ..plan import Plan, make_plan
-from ..replicas import ModuleSnapshot, ReplicaKeeper, Weights
+from ..outputs import CannotJoinError
+from ..plan import make_plan
+from ..replicas import ModuleSnapshot, Weights
 from ..replicas.bindings import Inert
-from ..runners import EagerRunner, Runners, Task
-from ..state import StateWatch
+from ..runners import Runners
+from ..tree import DEFAULT
+from ..watch import Agreement, Doubt, Guard, Proof, Proofs, Stop, Unproven
 from . import explain, process
 from .balance import make_balance
 from .history import History
-from .jobs import LaneJobs
 from .record import CallRecord
-from .recovery import recovering
+from .recovery import is_out_of_memory, recovering
+from .replicated import Replicated
+from .request import Request
+from .unreplicated import RefusedError, Unreplicated
 
+_MAX_TRIES = 8  # on replicas, in one call
+RECURSION = "forward calls the FastDataParallel that is running it. Call self, or a submodule."
 _under_way: contextvars.ContextVar[tuple[Pipeline, ...]] = contextvars.ContextVar("dpfast calls", default=())
 
 
@@ -49,15 +44,15 @@ class Pipeline:
         self.options, self.findings = options, findings
         self.last: CallRecord | None = None
         self.runners = Runners(options, findings)
-        self._calls = self._objects = 0
+        self._objects = 0
         self._weights = Weights(zeros_for_unused=options.legacy)
         self._balance = make_balance(options, findings, self._weights)
         self._history = history or History(options, findings)
-        self._state = StateWatch(findings)
+        self._proofs = Proofs()
+        self._replicated = Replicated(self.runners, self._weights, self._balance, findings)
+        self._unreplicated = Unreplicated(self._weights, self._proofs.image, findings)
         self._inert: Inert = {}
-        self._schedule = Schedule()
-        self._outputs = OutputWatch(findings)
-        self._one_call = threading.RLock()
+        self._one_call = forks.lock()
         self._awaits_recompute = False
 
     def run(
@@ -66,114 +61,170 @@ class Pipeline:
         """`changes` are the options that `method()` has replaced for this call."""
         outer = _under_way.get()
         if self in outer:
-            raise RuntimeError("forward calls the FastDataParallel that is running it. Call self, or a submodule.")
+            raise RuntimeError(RECURSION)
         options = dataclasses.replace(self.options, **changes) if changes else self.options
         with process.around_call(options.devices, self._objects), self._one_call, recovering(options, self._balance):
-            self._schedule.drain()
+            self._replicated.schedule.drain()
             try:
                 _under_way.set((*outer, self))  # the lanes' threads inherit it
-                record = CallRecord(options.peer_access)
-                call = module, method, options, args, kwargs
-                watch = watching_sequences(*call, self.findings) if self.last is None else contextlib.nullcontext()
-                with watch, record.route.during_call():
-                    return self._run(*call, record)
+                return self._run(module, method, options, args, kwargs)
             finally:
                 _under_way.set(outer)
 
     def _run(
-        self,
-        module: nn.Module,
-        method: str,
-        options: Options,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        record: CallRecord,
+        self, module: nn.Module, method: str, options: Options, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
+        record = CallRecord(options.peer_access)
         with record.phase("plan"):
             options = with_rnn_axes(options, module, method, args[0] if args else kwargs.get("input"))
             known = self.runners.graphs and self.runners.graphs.snapshot(module)
             snapshot = known or ModuleSnapshot(module, options.home, self._inert)
             self._inert = snapshot.binder.inert
-            arguments = Arguments(args, kwargs, signature_of(module, method), options)
-            rows = find_batch(arguments, options, self.findings)
-            costs = row_costs(options, rows or 0, args, kwargs)
-            modes = Modes(options.devices)
-            plan = self._plan(options, snapshot, arguments, rows or 0, costs, modes)
-            audit = self._state.begin(snapshot, method, plan, options)
-            task = Task(snapshot, method, arguments, plan, record.route, audit.watched, audit.orderly)
-            runner = self.runners.choose(task, modes, options)
-        with record.phase("scatter"):
-            shards = scatter_arguments(arguments, plan, record.route)
-        with record.phase("weights"):
-            weights = self._weights.prepare(snapshot, plan.lanes, record.route, record.gradients_arrived)
-        with record.phase("forward"):
-            keeper = ReplicaKeeper(runner.replicas) if snapshot.binder.cyclic or runner.cyclic else None
-            jobs = LaneJobs(runner, self._balance, weights, shards)
-            results = self._run_lanes(options, runner, jobs, modes)
-            audit.settle(weights, runner.replicas, results[0], record.route)
-            runner.finish()
-        with record.phase("gather"):
-            output, tensors = self._join(results, options, arguments, modes, record)
-            self._outputs.review(tensors, arguments, module, method)
-        self._weights.watch(tensors.joined)
-        record.close(plan, jobs.watches, tensors.gathered_bytes)
-        self._take_stock(runner, costs, tensors, record)
-        self._state.tell(audit, method)
-        if keeper is not None:
-            keeper.attach(tensors.joined)
+            request = self._request(snapshot, method, options, args, kwargs, is_turned=False)
+        proof = None if options.legacy and not options.whole_batch else self._proof(request)
+        output = self._on_replicas(request, proof, record)
+        if proof is not None and proof.stop is not None and proof.stop.other_axis and _can_turn(request):
+            turned = dataclasses.replace(options, dim=1 - options.dim, cost=None)
+            other = self._request(snapshot, method, turned, args, kwargs, is_turned=True)
+            output = self._on_replicas(other, own := self._proof(other), record)
+            # A loop over the rows may be just that. Then the other axis has features, which a layer mixes.
+            if (
+                own.stop is None
+                or own.stop.cause is None
+                or (proof.stop.other_axis is Doubt.TIME and not own.stop.other_axis)
+            ):
+                request, proof = other, own
+        if proof is None or (stop := proof.stop) is None:
+            self._take_stock(request, record, None)
         else:
-            for replicas in runner.replicas.values():  # micro-batches hold these lists until backward
-                replicas.clear()
+            output = self._once(request, proof, stop, record)
         return output
 
-    def _plan(
+    def _request(
         self,
-        options: Options,
         snapshot: ModuleSnapshot,
-        arguments: Arguments,
-        rows: int,
-        costs: list[float] | None,
-        modes: Modes,
-    ) -> Plan:
+        method: str,
+        options: Options,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        is_turned: bool,
+    ) -> Request:
+        arguments = Arguments(args, kwargs, signature_of(snapshot.root, method), options)
+        rows = find_batch(arguments, options) or 0
+        costs = row_costs(options, rows, args, kwargs)
+        modes = Modes(options.devices)
         if not (modes.recomputing or self._awaits_recompute):  # a checkpoint must see the same cut twice
             self._balance.adapt(snapshot, rows)
         self._awaits_recompute = not modes.recomputing and (self._awaits_recompute or modes.checkpointed)
-        # Given arguments but no tensor, nn.DataParallel runs every device, and people use that to draw samples.
-        every_lane = bool(arguments.trees) and not arguments.leaves
+        # Given numbers but no tensor, nn.DataParallel runs every device, and people use that to draw samples.
+        every_lane = bool(arguments.trees) and not arguments.leaves and (options.legacy or arguments.are_numbers)
         plan = make_plan(options.devices, rows, self._balance.shares, costs, options.micro_batch, every_lane)
-        explain.note_idle_lanes(plan, options, self._balance.shares, self.findings, first_call=self.last is None)
-        explain.note_turns(snapshot, modes, plan, self.findings)
-        return plan
+        return Request(snapshot, method, options, arguments, modes, plan, costs, is_turned)
 
-    def _run_lanes(self, options: Options, runner: EagerRunner, jobs: LaneJobs, modes: Modes) -> list[ShardOutput]:
-        task = runner.task
-        budget = _torch.compile_budget(len(task.plan.lanes)) if task.snapshot.compiled else contextlib.nullcontext()
-        with modes.around_lanes(), separate_streams(() if options.legacy else options.devices), budget:
-            outcome = self._schedule.run(jobs.jobs, modes, runner.in_turn, runner.barrier)
-        if isinstance(outcome, Failure):
-            explain.explain_failure(outcome, task.snapshot, task.arguments, task.plan, options)
-            raise outcome.error
-        return [result for results in outcome for result in results]
+    def _proof(self, request: Request) -> Proof:
+        """With its `stop` set, if it is plain without a try that the call must run once."""
+        snapshot, arguments = request.snapshot, request.arguments
+        proof = self._proofs.find(request.kind, snapshot, arguments, request.plan, request.modes)
+        if proof.watches or proof.stop or proof.is_exempt:
+            return proof
+        if request.options.whole_batch:
+            proof.stop = Stop("whole_batch asks for it")
+        elif arguments.trees and not arguments.leaves and not arguments.are_numbers:
+            proof.stop = Stop("no argument has a tensor to cut")
+        elif hooks := snapshot.backward_hooks:
+            # One that asks for its lane was written for replicas, which only backward would show.
+            proof.is_exempt = any("current_lane" in _code_of(hook).co_names for hook in hooks)
+            if request.modes.grad and not proof.is_exempt:
+                proof.stop = Stop("a module has a backward hook")
+        return proof
 
-    def _join(
-        self, results: list[ShardOutput], options: Options, arguments: Arguments, modes: Modes, record: CallRecord
-    ) -> tuple[Any, TensorJoiner]:
-        if modes.checkpointed or len(options.devices) == 1:  # ops on shards would unpack a checkpoint in many threads
-            options = dataclasses.replace(options, outputs="gathered")
-        packed = [leaf.value for leaf in arguments.of(Delivery.PACKED)]
-        tensors = TensorJoiner(results, options, record.route, self.findings)
-        joiner = OutputJoiner(tensors, packed, has_items=bool(arguments.of(Delivery.ITEMS)))
-        return joiner.join([cache.source for cache in arguments.caches]), tensors
+    def _on_replicas(self, request: Request, proof: Proof | None, record: CallRecord) -> Any:
+        """The output, unless `proof.stop` is set afterwards. A try that ends early leaves no trace."""
+        after: Unproven | None = None
+        agreement = Agreement()
+        for _ in range(_MAX_TRIES):
+            if proof is not None and proof.stop is not None:
+                return None
+            call = request.snapshot, request.arguments, request.plan, request.options
+            guard = Guard(proof, self._proofs.image, agreement, *call, request.is_turned, after)
+            try:
+                with record.route.during_call():
+                    return self._replicated.run(request, guard, record)
+            except Exception as error:
+                is_verdict = isinstance(error, (Stop, Unproven))
+                if (
+                    proof is None
+                    or not guard.can_undo
+                    or is_out_of_memory(error)
+                    or (guard.is_exempt and not is_verdict)
+                ):
+                    raise
+                if isinstance(error, Unproven) or not (is_verdict or guard.has_watched):
+                    after = Unproven(error.watch, error.is_proven) if isinstance(error, Unproven) else Unproven()
+                else:
+                    proof.stop, record.lane_error = _stop_for(error), None if is_verdict else error
+                free_frames(error)
+            finally:
+                guard.undo()
+        assert proof is not None
+        proof.stop = proof.stop or Stop("forward takes another path each time that it runs")
+        return None
 
-    def _take_stock(
-        self, runner: EagerRunner, costs: list[float] | None, tensors: TensorJoiner, record: CallRecord
-    ) -> None:
-        plan, snapshot = record.plan, runner.task.snapshot
-        loads = [sum(costs[lane.rows]) if costs else lane.size for lane in plan.lanes]
-        self._balance.observe(plan, loads, record.watches, record.gathered_bytes)
+    def _once(self, request: Request, proof: Proof, stop: Stop, record: CallRecord) -> Any:
+        lane_error, record.lane_error = record.lane_error, None
+        may_refuse = lane_error is None and not request.options.whole_batch and len(request.plan.shards) > 1
+        try:
+            output = self._unreplicated.run(request, proof, stop, record, may_refuse)
+        except RefusedError as refusal:
+            error, proof.stop = refusal.__cause__, None
+        else:
+            explain.note_options_dropped(request.options, request.snapshot, stop.reason, self.findings)
+            self._take_stock(request, record, stop.reason)
+            return output
+        assert error is not None
+        if not may_refuse or request.is_turned:
+            raise (lane_error if lane_error is not None and type(lane_error) is type(error) else error) from None
+        # It fails on one device. If it works on replicas, it was written for them.
+        proof.is_exempt, proof.layout = True, None
+        try:
+            output = self._on_replicas(request, proof, record)
+        except BaseException:
+            proof.is_exempt = False
+            proof.forget_paths()
+            raise
+        self._take_stock(request, record, None)
+        return output
+
+    def _take_stock(self, request: Request, record: CallRecord, ran_once: str | None) -> None:
+        plan, snapshot, costs = request.plan, request.snapshot, request.costs
+        if ran_once is None:
+            is_first = self.last is None and not request.is_turned
+            explain.note_idle_lanes(plan, request.options, self._balance.shares, self.findings, is_first)
+            explain.note_turns(snapshot, request.modes, plan, self.findings)
+            loads = [sum(costs[lane.rows]) if costs else lane.size for lane in plan.lanes]
+            self._balance.observe(plan, loads, record.watches, record.gathered_bytes)
         self._objects = (len(plan.shards) + 1) * (8 * len(snapshot.modules) + 2 * len(snapshot.tensors))
-        self._calls += 1
-        if self._calls.bit_count() == 1:  # ever more rarely, since it reads every output
-            explain.note_shared_tables(runner.task.arguments, tensors.joined, plan, self.findings)
         self.last = record
-        self._history.add(record, snapshot.root, self.runners.graphs)
+        self._history.add(record, snapshot.root, self.runners.graphs, ran_once, self._unreplicated.joins)
+
+
+def _can_turn(request: Request) -> bool:
+    """Whether the first tensor's rows were cut by default, and it has a second axis that might have them."""
+    first = next(iter(request.arguments.of(Delivery.CUT)), None)
+    is_open = first is not None and first.rule is DEFAULT and first.value.ndim > 1
+    return is_open and request.options.dim in (0, 1) and not request.arguments.has_items
+
+
+def _stop_for(error: Exception) -> Stop:
+    """With no traceback, since a proof lasts."""
+    if isinstance(error, Stop):
+        return Stop(error.reason, error.cause, error.other_axis)
+    if isinstance(error, CannotJoinError):
+        return Stop(str(error))
+    return Stop(f"on replicas it raises {type(error).__name__}{explain.line_of(error)}")
+
+
+def _code_of(hook: Any) -> types.CodeType:
+    hook = getattr(hook, "hook", hook)  # torch wraps those that take a module
+    function = getattr(hook, "func", hook)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", _code_of.__code__)

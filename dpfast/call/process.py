@@ -12,7 +12,7 @@ import torch
 
 from .. import _torch, forks
 from ..lanes import FREE_THREADED, shared_pool
-from ..plan import current_lane
+from ..plan import active_lane
 
 _lock = forks.lock()
 _used: set[int] = set()  # GPUs that have had a lane with gradients on
@@ -24,7 +24,7 @@ _last_backward = -1
 def around_call(devices: Sequence[torch.device], objects: int) -> Iterator[None]:
     """`objects` is how many the call is expected to make. Enter it before taking a lock that backward may need."""
     if FREE_THREADED:
-        outermost = current_lane() is None and _torch.backward_id() == -1 and not _torch.in_transform()
+        outermost = active_lane() is None and _torch.backward_id() == -1 and not _torch.in_transform()
         (_wake_all if _unvisited and outermost else shared_pool().wake)()  # a backward that fails wakes nobody
     if torch.is_grad_enabled():
         _expect_backward({device.index for device in devices if device.type == "cuda"})

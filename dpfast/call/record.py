@@ -60,6 +60,7 @@ class CallRecord:
         self.phases: dict[str, float] = {}
         self.watches: Sequence[Stopwatch] = ()
         self.gathered_bytes = 0
+        self.lane_error: Exception | None = None  # what replicas have raised, while the call is tried in other ways
         self._closed_at = 0.0
 
     @contextlib.contextmanager

@@ -27,14 +27,14 @@ def recovering(options: Options, balance: Balance) -> Iterator[None]:
             streams.recover(own, device)
         raise
     except Exception as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             balance.ran_out(explain.full_device(error))
             explain.explain_out_of_memory(error, options)
         free_frames(error)
         raise
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     """cuBLAS, cuDNN and the driver take memory outside torch's allocator, and fail with errors of their own."""
     texts = ("_ALLOC_FAILED", "ALLOCATION_FAILED", "CUDA error: out of memory")
     return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in texts)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import _torch, tree
 from ..findings import listing
-from ..inputs import Delivery, Leaf, uncut_lists
+from ..inputs import Delivery, Leaf
 from ..tree import DEFAULT, Path
 from .culprit import Locator
 from .joins import joining_options, output_joins
@@ -86,7 +86,7 @@ def _cuts(trial: Trial) -> Iterator[tuple[Changes, str]]:
 
     tensors = [own for own in arguments.of(Delivery.WHOLE) if own.rule is DEFAULT and getattr(own.value, "ndim", 0) > 0]
     lists = [path for path, value in arguments.opened if isinstance(getattr(value, "source", None), list)]
-    uncut = uncut_lists(arguments)
+    uncut = [path for path, value in arguments.passed if isinstance(value, list) or tree.is_array(value)]
     groups = [[*lists, *(path for path in uncut if path not in lists)], lists, uncut, *([path] for path in uncut)]
     for paths in dict.fromkeys(tuple(group) for group in groups if group):
         yield in_dims(list(paths), "items"), f"There is one entry a sample in {listing(paths)}."

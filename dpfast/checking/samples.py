@@ -51,7 +51,7 @@ def _read(call: Call, signature: Signature, options: Options) -> tuple[Any, int]
     findings = FindingLog(quiet=True)
     try:
         arguments = Arguments(call.args, call.kwargs, signature, options)
-        rows = find_batch(arguments, options, findings) or 0
+        rows = find_batch(arguments, options) or 0
     except (ValueError, TypeError):
         return None, 0
     return arguments, 0 if findings.warnings() or arguments.of(Delivery.PACKED) or arguments.caches else rows

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .. import tree
-from ..findings import Finding, FindingLog
+from ..findings import Finding
 from ..inputs import Arguments, Delivery, Leaf, find_batch, signature_of, with_rnn_axes
 from ..options import Options
 from ..plan import chunk_sizes
@@ -23,7 +23,7 @@ def stock_faults(module: nn.Module, options: Options, call: Call) -> Iterator[Fi
     own = with_rnn_axes(options, module, call.method, call.args[0] if call.args else call.kwargs.get("input"))
     try:
         arguments = Arguments(call.args, call.kwargs, signature_of(module, call.method), own)
-        rows = find_batch(arguments, own, FindingLog(quiet=True)) or 0
+        rows = find_batch(arguments, own) or 0
     except (ValueError, TypeError):
         return  # the wrapper raises it too, and the trial reports that
     roots = {path.keys[0]: value for path, value in arguments.opened}

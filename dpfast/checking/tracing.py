@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import _torch
-from ..plan import current_lane
+from ..plan import active_lane
 from .values import recorded
 
 
@@ -62,7 +62,7 @@ class _Recorder:
 
 
 def _shard() -> tuple[tuple[int, int], int]:
-    lane = current_lane()
+    lane = active_lane()
     return ((0, 0), 0) if lane is None else ((lane.index, lane.rows.start), lane.size)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,7 +14,8 @@ from .datatype import DataType
 T = TypeVar("T")
 
 _LIBRARIES = {"diffusers": ".diffusers", "torch_geometric": ".geometric"}
-_registered: dict[type, DataType] = {}
+_registered: weakref.WeakKeyDictionary[type, DataType] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[type, DataType | None] = weakref.WeakKeyDictionary()
 
 
 def register_type(
@@ -48,17 +49,15 @@ def register_type(
         raise TypeError(f"{cls.__name__} has no __len__, so its rows cannot be counted. Pass rows.")
     known = _of_library(cls) or DataType()
     _registered[cls] = DataType(rows or len, cut, join, cut is None and join is None, known.members, known.like)
-    _of_class.cache_clear()
+    _known.clear()
     return cls
 
 
 def datatype_of(value: Any) -> DataType | None:
-    return _of_class(value.__class__)
-
-
-@functools.lru_cache(maxsize=1024)
-def _of_class(cls: type) -> DataType | None:
-    return next((_registered[base] for base in cls.__mro__ if base in _registered), None) or _of_library(cls)
+    cls = value.__class__
+    if cls not in _known:
+        _known[cls] = next((_registered[base] for base in cls.__mro__ if base in _registered), None) or _of_library(cls)
+    return _known[cls]
 
 
 def _of_library(cls: type) -> DataType | None:

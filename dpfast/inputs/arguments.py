@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ..tree import DEFAULT, Kind, Node, Path, Slot
 from .signature import Signature
 
 _CACHED: Any = object()  # the rule inside a key-value cache, whose tensors have the batch first or not at all
+_CONSTANTS = tree.ATOMS | {torch.device}
 
 
 class Delivery(enum.Enum):
@@ -57,7 +58,7 @@ class Arguments:
         self.leaves: list[Leaf] = []
         self.caches: list[Node] = []
         self.passed: list[tuple[Path, Any]] = []  # what each lane gets whole although nobody asked for that
-        self._dim, self._keywords, self._cut = options.dim, list(kwargs), cut
+        self._dim, self.keywords, self._cut = options.dim, list(kwargs), cut
         self._slotted: dict[int, Node] = {}
         self._seen: dict[tuple[int, int], Any] = {}
         paths = [*map(signature.path, range(len(args))), *(Path(name, (name,)) for name in kwargs)]
@@ -71,12 +72,29 @@ class Arguments:
     def of(self, *deliveries: Delivery) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.delivery in deliveries]
 
-    def build(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+    @property
+    def has_items(self) -> bool:
+        return any(leaf.delivery is Delivery.ITEMS for leaf in self.leaves)
+
+    @property
+    def are_numbers(self) -> bool:
+        """Whether there are only numbers, strings, shapes and devices: nothing that could be a batch."""
+        values = (leaf for _, value in self.opened for _, leaf in tree.leaves(value, Path("")))
+        has_lists = any(isinstance(node.source, list) for _, value in self.opened for node in tree.nodes(value))
+        return not has_lists and all(type(value) in tree.ATOMS or type(value) is torch.device for value in values)
+
+    def cached_leaves(self) -> set[int]:
+        """The places in `leaves` of those inside key-value caches."""
+        return {at for at, leaf in enumerate(self.leaves) if leaf.rule is _CACHED}
+
+    def build(
+        self, values: Sequence[Any], built: dict[Node, Any] | None = None
+    ) -> tuple[list[Any], dict[str, Any], list[Any]]:
         """From one value for each leaf: the arguments, the keywords, and the key-value caches among them."""
-        built: dict[Node, Any] = {}
+        built = {} if built is None else built
         members = [tree.build(member, values, built) for member in self.trees]
-        count = len(members) - len(self._keywords)
-        keywords = dict(zip(self._keywords, members[count:], strict=True))
+        count = len(members) - len(self.keywords)
+        keywords = dict(zip(self.keywords, members[count:], strict=True))
         return members[:count], keywords, [built[cache] for cache in self.caches]
 
     def _read(self, value: Any, path: Path, rule: Any) -> Any:
@@ -139,12 +157,14 @@ class Arguments:
     def _tensor_leaf(self, tensor: Tensor, path: Path, rule: Any) -> Leaf:
         if rule is None or not self._cut or tensor.ndim < (2 if rule is _CACHED else 1):
             return Leaf(path, tensor, rule, Delivery.HOST_WHOLE if rule == "host" else Delivery.WHOLE)
+        if not _torch.is_strided(tensor) and rule is DEFAULT:
+            return Leaf(path, tensor, rule, Delivery.WHOLE)
         if not _torch.is_strided(tensor):
             raise TypeError(
                 f"{path} is a sparse, nested or quantized tensor, which cannot be cut into rows. Make it dense, "
                 f"or pass {path.entry(None)} if every device needs all of it."
             )
-        if rule in ("items", _CACHED) or (rule == "host" and tensor.ndim == 1):
+        if rule in ("items", _CACHED) or (rule in ("host", DEFAULT) and tensor.ndim == 1):
             axis = 0
         else:
             axis = self._dim if rule in (DEFAULT, "host") else rule
@@ -170,6 +190,24 @@ class Arguments:
         if rule is DEFAULT:
             self.passed.append((path, value))
         return value
+
+
+def numbers_of(arguments: Arguments) -> tuple[int, list[Any]]:
+    """A hash of the arguments' shapes and constants, and the other objects among them, which all lanes share."""
+    shapes = (leaf.value.shape for leaf in arguments.leaves if isinstance(leaf.value, Tensor))
+    values = list(_unslotted(arguments.trees))
+    constants = repr([value for value in values if type(value) in _CONSTANTS])
+    return hash((constants, *shapes)), [value for value in values if type(value) not in _CONSTANTS]
+
+
+def _unslotted(members: Sequence[Any]) -> Iterator[Any]:
+    for member in members:
+        if type(member) in (Node, tuple):
+            children = member.children if type(member) is Node else member
+            yield len(children)
+            yield from _unslotted(children)
+        elif type(member) is not Slot:
+            yield member
 
 
 def _goes_whole(value: Any) -> bool:

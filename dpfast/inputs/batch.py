@@ -6,41 +6,30 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..findings import FindingLog
 from ..options import Options
 from ..tree import DEFAULT
-from . import uncut
 from .arguments import Arguments, Delivery, Leaf
-from .sizes import fit_sizes, is_attention_mask
+from .sizes import fit_sizes
 
 
-def find_batch(arguments: Arguments, options: Options, findings: FindingLog) -> int | None:
+def find_batch(arguments: Arguments, options: Options) -> int | None:
     """The batch's rows, or None if nothing is cut. Each leaf of another size gets its way."""
     for leaf in arguments.of(Delivery.CUT):
         if leaf.path.keys[-1] == "num_items_in_batch" and leaf.value.shape[1:] == (1,):
             leaf.delivery = Delivery.PER_LANE  # the Hugging Face Trainer sends one row for each GPU
     sized = arguments.of(Delivery.CUT, Delivery.HOST, Delivery.ITEMS, Delivery.PACKED)
     if not sized:
-        if len(options.devices) > 1:
-            uncut.warn_of_no_batch(arguments, findings)
         return None
     rows = sized[0].size
-    if any(leaf.size != rows for leaf in sized):
-        rows = _rows_among(sized, arguments, options, findings)
-    if rows > 1:
-        uncut.warn_of_whole_rows(arguments, rows, findings)
-        uncut.warn_of_cut_images(arguments, findings)
-    return rows
+    return _rows_among(sized, arguments, options) if any(leaf.size != rows for leaf in sized) else rows
 
 
-def _rows_among(sized: list[Leaf], arguments: Arguments, options: Options, findings: FindingLog) -> int:
+def _rows_among(sized: list[Leaf], arguments: Arguments, options: Options) -> int:
     column = (len(options.devices), 1)
     columns = {leaf for leaf in arguments.of(Delivery.CUT) if leaf.rule is DEFAULT and leaf.value.shape == column}
     batch = max(
         sized, key=lambda leaf: (leaf.size != 1 or leaf.delivery is Delivery.ITEMS, leaf.size > 0, leaf not in columns)
     )
-    if sized[0].size == 1 and all(leaf.size == 1 or is_attention_mask(leaf, 1, sized) for leaf in sized):
-        batch = sized[0]
     others = []
     for leaf in sized:
         if leaf.size == batch.size:
@@ -51,7 +40,7 @@ def _rows_among(sized: list[Leaf], arguments: Arguments, options: Options, findi
             leaf.delivery = Delivery.WHOLE if leaf.delivery is Delivery.CUT else Delivery.HOST_WHOLE
         else:
             others.append(leaf)
-    return fit_sizes(batch, others, arguments, options, findings) if others else batch.size
+    return fit_sizes(batch, others, arguments, options) if others else batch.size
 
 
 def row_costs(options: Options, rows: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[float] | None:

@@ -29,19 +29,30 @@ class Shard:
 
 
 def scatter_arguments(arguments: Arguments, plan: Plan, route: Route) -> list[Shard]:
+    columns = scatter_leaves(arguments.leaves, plan, route)
+    return [Shard(lane, [column[i] for column in columns]) for i, lane in enumerate(plan.shards)]
+
+
+def scatter_leaves(leaves: Sequence[Leaf], plan: Plan, route: Route) -> list[list[Any]]:
+    """For each leaf, its value in each shard."""
     post = _CutCollector(plan, route)
-    columns = [post.column(leaf) for leaf in arguments.leaves]
+    columns = [post.column(leaf) for leaf in leaves]
     pieces = [piece for cut in scatter_many(post.cuts, post.devices, route) for piece in cut]
-    return [Shard(lane, [tree.build(column[i], pieces) for column in columns]) for i, lane in enumerate(plan.shards)]
+    return [[tree.build(value, pieces) for value in column] for column in columns]
 
 
-def to_device(arguments: Arguments, device: torch.device, route: Route) -> tuple[list[Any], dict[str, Any]]:
-    """The whole arguments for one device. What is there already is passed as it is."""
+def on_device(leaf: Leaf, device: torch.device, route: Route) -> Any:
+    """All of a leaf, for one device. What is there already is passed as it is."""
 
     def moved(value: Any) -> Any:
         return _placed(value, device, route) if isinstance(value, (Tensor, PackedSequence)) else value
 
-    values = [tree.map_leaves(leaf.value, _same if leaf.rule == "host" else moved) for leaf in arguments.leaves]
+    return tree.map_leaves(leaf.value, _same if leaf.rule == "host" else moved)
+
+
+def to_device(arguments: Arguments, device: torch.device, route: Route) -> tuple[list[Any], dict[str, Any]]:
+    """The whole arguments for one device."""
+    values = [on_device(leaf, device, route) for leaf in arguments.leaves]
     args, kwargs, caches = arguments.build(values)
     for node, cache in zip(arguments.caches, caches, strict=True):  # forward must update the caller's own cache
         vars(node.source).update(vars(cache))

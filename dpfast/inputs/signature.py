@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
-from collections.abc import Callable, Mapping
+import types
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -44,15 +45,15 @@ class Signature:
                     raise ValueError(f"in_dims names {name!r}, but {method} has no such argument. It takes: {known}.")
 
 
+_methods: weakref.WeakKeyDictionary[types.FunctionType, Signature] = weakref.WeakKeyDictionary()
+
+
 def signature_of(module: nn.Module, method: str) -> Signature:
     bound = getattr(_torch.uncompiled(module), method, None)
     function = getattr(bound, "__func__", None)
-    return _read(bound, 0) if function is None else _read_method(function)
-
-
-@functools.lru_cache(maxsize=256)
-def _read_method(function: Callable[..., Any]) -> Signature:
-    return _read(function, 1)
+    if type(function) is not types.FunctionType:
+        return _read(bound, 0)
+    return _methods.get(function) or _methods.setdefault(function, _read(function, 1))
 
 
 def _read(function: Any, bound: int) -> Signature:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..plan import current_lane
+from ..plan import active_lane
 
 _REDUCTIONS: dict[Any, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
@@ -21,7 +21,7 @@ class LaneLog:
         self._entries: dict[str, list[tuple[int, Any, tuple[Any, ...], dict[str, Any]]]] = {}
 
     def __call__(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        lane = current_lane()
+        lane = active_lane()
         if lane is None:
             self._log(name, value, *args, **kwargs)
         elif isinstance(value, nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import tree
 from ..errors import warn
 from ..lanes.randomness import RandomState
-from ..plan import current_lane
+from ..plan import active_lane
 from ..report import Report
 from ..wrapper import TorchDataParallel
 from . import losses
@@ -89,7 +89,7 @@ class TrainerModel(TorchDataParallel):
     def _try_parts(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], usual: Callable[..., Any] | None) -> bool:
         """Turn to split submodules if they give one device's loss and `usual` does not. Warn if neither does."""
         lanes = len(self.device_ids)
-        if lanes < 2 or current_lane() is not None:
+        if lanes < 2 or active_lane() is not None:
             return False
         rows, home = rows_of((args, kwargs), self.dim), self._lanes.src_device_obj
         few = tree.map_leaves((args, kwargs), lambda leaf: _first_rows(leaf, self.dim, rows, 2 * lanes - 1, home))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -31,8 +32,10 @@ class _Table:
         self.tiles += -(-units // TILE)
 
     def arguments(self, device: torch.device) -> tuple[Tensor, int, int]:
-        pinned = torch.tensor(self.cells, dtype=torch.int64, device="cpu", pin_memory=True)
-        return pinned.to(device, non_blocking=True), self.count, self.tiles
+        cells = torch.tensor(self.cells, dtype=torch.int64, device="cpu")
+        with contextlib.suppress(RuntimeError):  # the system may pin no more, and the copy is as right without
+            cells = cells.pin_memory()
+        return cells.to(device, non_blocking=True), self.count, self.tiles
 
 
 class _Copies:

@@ -1,7 +1,7 @@
 """From each shard's output to the output of the whole batch."""
 
+from .layout import CannotJoinError, Join, Layout
 from .structure import OutputJoiner
-from .tensors import ShardOutput, TensorJoiner
-from .watch import OutputWatch
+from .tensors import SHARDED_FROM, ShardOutput, TensorJoiner
 
-__all__ = ["OutputJoiner", "OutputWatch", "ShardOutput", "TensorJoiner"]
+__all__ = ["SHARDED_FROM", "CannotJoinError", "Join", "Layout", "OutputJoiner", "ShardOutput", "TensorJoiner"]

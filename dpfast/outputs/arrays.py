@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from ..tree import DEFAULT, Path
+from ..tree import Path
 from .messages import mismatch, require_one_shape
-from .tensors import OddOutput, TensorJoiner
+from .tensors import TensorJoiner
 
 
 def join_arrays(arrays: list[Any], path: Path, rule: Any, tensors: TensorJoiner) -> Any:
@@ -33,10 +31,4 @@ def join_arrays(arrays: list[Any], path: Path, rule: Any, tensors: TensorJoiner)
             )
         fill = tensors.options.pad_value
         arrays = [np.pad(array, gap, constant_values=fill) for array, gap in zip(arrays, gaps, strict=True)]
-    elif (
-        rule is DEFAULT and [array.shape[dim] for array in arrays] != tensors.rows and arrays[0].dtype.char in "?ilqfd"
-    ):
-        tensors.odd.append(
-            OddOutput(path, [torch.from_numpy(np.require(array, None, ["C", "W"])) for array in arrays], dim)
-        )
     return np.concatenate(arrays, dim)

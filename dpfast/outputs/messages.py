@@ -27,11 +27,6 @@ def require_one_shape(terms: Sequence[Any], path: Path) -> None:
         )
 
 
-def warn_of_squeeze(path: Path, what: str, findings: FindingLog) -> None:
-    seen = f"{{names}} lost the batch axis in a shard of one row, as squeeze() without an axis does. {what}"
-    findings.warn("squeeze", seen, "Name the axis to drop, as in squeeze(-1), or use flatten(1).", names=[path])
-
-
 def mismatch(path: Path, forms: Sequence[Any]) -> ValueError:
     return ValueError(
         f"{path} has another form in different lanes: {list(forms)}. Return the same structure from each. For a "

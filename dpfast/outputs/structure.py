@@ -15,6 +15,7 @@ from .. import _torch, tree
 from ..datatypes import datatype_of
 from ..tree import DEFAULT, Kind, Node, Path
 from .arrays import join_arrays
+from .layout import Join
 from .messages import mismatch
 from .tensors import TensorJoiner
 
@@ -102,6 +103,8 @@ class OutputJoiner:
 
     def _are_items(self, nodes: list[Node]) -> bool:
         """A list with one entry a row, unless it may as well be a fixed list of batched tensors."""
+        if self._tensors.layout is not None and self._tensors.layout.is_complete:
+            return False  # the watch would have stopped at a loop over the rows
         if type(nodes[0].source) is not list or [len(node.children) for node in nodes] != self._tensors.rows:
             return False
         leaves = (leaf for _, leaf in tree.leaves(nodes[0], Path("")))
@@ -122,6 +125,10 @@ class OutputJoiner:
             return self._options.output_device if isinstance(first, torch.device) else first
         if all(value is None for value in values):
             return None
+        join = self._tensors.join_of(path, rule, owner)
+        if join is Join.FIRST:
+            return first
+        rule = "sum" if join is Join.SUM else rule
         if (numpy := sys.modules.get("numpy")) and isinstance(first, numpy.ndarray) and first.ndim:
             return join_arrays(values, path, rule, self._tensors)
         if rule == "sum" and all(isinstance(value, numbers.Number) for value in values):

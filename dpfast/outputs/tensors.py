@@ -18,8 +18,10 @@ from ..links import Route, place, ragged
 from ..links.transfer import gather_many, materialized, other_axes
 from ..options import Options
 from ..plan import Lane
+from ..rules import Cut
 from ..tree import DEFAULT, Kind, Node, Path, Slot
-from .messages import mismatch, noting_joins, other_axis, require_one_shape, warn_of_squeeze
+from .layout import Join, Layout
+from .messages import mismatch, noting_joins, other_axis, require_one_shape
 
 SHARDED_FROM = 4 << 20  # bytes; below this, one copy costs less than running later ops shard by shard
 
@@ -35,14 +37,6 @@ class ShardOutput:
     borrowed: Callable[[], Collection[int]]  # storages that change after the call: weights and buffers
 
 
-class OddOutput(NamedTuple):
-    """A tensor that was joined on the default axis, where the lanes do not have one entry a row."""
-
-    path: Path
-    pieces: Sequence[Tensor]
-    dim: int
-
-
 class _Job(NamedTuple):
     """One concatenation that `gather` will make."""
 
@@ -55,11 +49,18 @@ class _Job(NamedTuple):
 class TensorJoiner:
     """Joins each tensor of one call's output, from its pieces in the lanes."""
 
-    def __init__(self, results: Sequence[ShardOutput], options: Options, route: Route, findings: FindingLog) -> None:
+    def __init__(
+        self,
+        results: Sequence[ShardOutput],
+        options: Options,
+        route: Route,
+        findings: FindingLog,
+        layout: Layout | None,
+    ) -> None:
+        self.layout = layout
         self.results, self.options, self.route, self.findings = results, options, route, findings
         self.rows = [result.lane.size for result in results]
         self.joined: list[Tensor] = []
-        self.odd: list[OddOutput] = []
         self.gathered_bytes = 0
         self._jobs: list[_Job] = []
 
@@ -91,18 +92,21 @@ class TensorJoiner:
         if owner is not None and first.ndim < (2 if owner.kind is Kind.CACHE else 1):
             return self.moved(first)
         if any(piece.ndim != first.ndim for piece in pieces):
-            pieces = self._unsqueezed(pieces, path, rule)
-            first = pieces[0]
+            raise mismatch(path, [list(piece.shape) for piece in pieces])
+        join = self.join_of(path, rule, owner)
+        if join is Join.FIRST:
+            return self.moved(first)
         if len({piece.device for piece in pieces}) > 1:
             self._check_devices(pieces, path)
         device = self._destination(first)
-        if rule == "sum":
+        if rule == "sum" or join is Join.SUM:
             return self._sum(pieces, path, device)
         if first.ndim == 0:
             return self._join_scalars(pieces, path, device)
-        dim = self.axis(first.shape, path, rule)
-        if rule is DEFAULT and owner is None and [piece.shape[dim] for piece in pieces] != self.rows:
-            self.odd.append(OddOutput(path, pieces, dim))
+        dim = join.axis if isinstance(join, Cut) else self.axis(first.shape, path, rule)
+        if isinstance(join, Cut) and join.outer > 1:
+            blocks = [materialized(piece).unflatten(dim, (join.outer, -1)) for piece in pieces]
+            return self._later(blocks, dim + 1, device, lambda whole: whole.flatten(dim, dim + 1))
         if first.layout != torch.strided:
             return torch.cat([place(piece, device, self.route) for piece in pieces], dim)
         pieces = [materialized(piece) for piece in pieces]
@@ -136,16 +140,9 @@ class TensorJoiner:
             )
         return dim % ndim
 
-    def _unsqueezed(self, pieces: list[Tensor], path: Path, rule: Any) -> list[Tensor]:
-        """Shards of one row get back the batch axis, if that is all that they lack beside the others."""
-        full = max(pieces, key=Tensor.dim).shape
-        if rule != "sum":
-            dim = self.axis(full, path, rule)
-            short = [(piece, rows) for piece, rows in zip(pieces, self.rows, strict=True) if piece.ndim < len(full)]
-            if all(rows == 1 and piece.shape == full[:dim] + full[dim + 1 :] for piece, rows in short):
-                warn_of_squeeze(path, "It was put back.", self.findings)
-                return [piece if piece.ndim == len(full) else piece.unsqueeze(dim) for piece in pieces]
-        raise mismatch(path, [list(piece.shape) for piece in pieces])
+    def join_of(self, path: Path, rule: Any, owner: Node | None) -> Cut | Join:
+        """What the watch has found, unless the user, or the class of what holds it, says how to join this leaf."""
+        return Join.LANES if self.layout is None or rule is not DEFAULT or owner else self.layout.of(path)
 
     def _sum(self, pieces: list[Tensor], path: Path, device: torch.device) -> Any:
         require_one_shape(pieces, path)

@@ -20,7 +20,6 @@ from .. import _torch, sharded, tree
 from ..lanes.randomness import is_generator
 from . import swaps
 from .containers import entries
-from .keys import Need, need_of
 from .swaps import Binding
 
 _MAX_DEPTH = 4
@@ -38,6 +37,7 @@ class Binder:
         self._modules, self._registered, self._home, self._was_inert = set(modules), set(tensors), home, inert
         self._attributes: set[int] = set()
         self._copied: dict[int, Binding] = {}  # containers of plain tensors
+        self._read: dict[tuple[int, int], tuple[Binding | None, bool, Any]] = {}
         self._references = 0  # counts what was found that even a lane on the home device must replace
         self._members = 0  # counts what was read in containers
         self.inert: Inert = {}
@@ -55,7 +55,7 @@ class Binder:
         if cls in tree.ATOMS or depth > _MAX_DEPTH:
             return None
         if cls in _CONTAINERS or (isinstance(value, tuple) and hasattr(value, "_fields")):
-            return self._container(value, depth)
+            return self._shared_container(value, depth)
         if isinstance(value, Tensor):
             return self._tensor(value)
         if is_generator(value):
@@ -81,6 +81,15 @@ class Binder:
             self._attributes.add(key)
             self.tensors.append(tensor)
         return operator.itemgetter(key)
+
+    def _shared_container(self, container: Any, depth: int) -> Binding | None:
+        """One that many modules hold is read once."""
+        key = id(container), depth
+        if key not in self._read:
+            references = self._references
+            self._read[key] = self._container(container, depth), self._references > references, container
+        self._references += self._read[key][1]
+        return self._read[key][0]
 
     def _container(self, container: Any, depth: int) -> Binding | None:
         """A vocabulary is not read at each call: of a large container with nothing to bind, only new members are.
@@ -143,14 +152,7 @@ class Binder:
         return functools.partial(swaps.once, id(value), binding)
 
     def _partial(self, partial: functools.partial[Any], depth: int) -> Binding | None:
-        function = getattr(partial.func, "__func__", partial.func)
-        known = function.__code__.co_varnames[: function.__code__.co_argcount] if _is_users(function) else ()
-        positions = itertools.chain(known[function is not partial.func :], itertools.repeat(None))
-        named = [*zip(positions, partial.args, strict=False), *partial.keywords.items()]
-        bindings = [
-            self._variable(function, name, value, depth) if self._is_member(value) else self.bind(value, depth)
-            for name, value in named
-        ]
+        bindings = [self.bind(value, depth) for value in (*partial.args, *partial.keywords.values())]
         callee = self._callable(partial.func, depth)
         return functools.partial(swaps.lane_partial, partial, [callee, *bindings]) if callee or any(bindings) else None
 
@@ -158,8 +160,7 @@ class Binder:
         self.compiled |= _torch.is_compiled(function)
         code, defaults = function.__code__, function.__defaults__ or ()
         values = (*map(contents, function.__closure__ or ()), *defaults)
-        names = (*code.co_freevars, *code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount])
-        bindings = [self._variable(function, name, value, depth) for name, value in zip(names, values, strict=False)]
+        bindings = [self._variable(value, depth) for value in values]
         if not any(bindings):
             return None
         if _is_users(function):
@@ -169,18 +170,14 @@ class Binder:
         marks = {name: self._callable(value, depth) for name, value in vars(function).items()}
         return functools.partial(swaps.lane_function, function, bindings, marks)
 
-    def _variable(self, function: Any, name: str | None, value: Any, depth: int) -> Binding | None:
+    def _variable(self, value: Any, depth: int) -> Binding | None:
         """Lists and plain tensors that a closure captures belong to its author, who expects to see them change.
 
         Only where one is an attribute too, and so copied, must the closure see the same copy.
         """
         if not self._is_member(value):
             return self._copied.get(id(value)) or self._callable(value, depth)
-        need = need_of(function, name, value) if name and _is_users(function) else Need.COPY
-        if need is Need.ORIGINAL:
-            return None
-        binding = self.bind(value)
-        return binding if need is Need.COPY else functools.partial(swaps.stand_in, value, need is Need.STAND_INS)
+        return self.bind(value)
 
     def _is_member(self, value: Any) -> bool:
         return id(value) in self._modules or id(value) in self._registered

@@ -7,10 +7,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from .. import forks, tree
+from .. import tree
 
 _MISSING = object()
-_writing = forks.lock()
 
 
 def entries(container: Any) -> dict[Any, Any]:
@@ -34,23 +33,12 @@ class LaneContainer:
     def __init__(self, original: Any, before: dict[Any, Any], members: dict[Any, Any]) -> None:
         """`before` has the original's entries as the call began, and `members` this lane's versions of them."""
         self._original, self._before = original, before
-        for key, value in entries(original).items():  # counts that earlier lanes have passed on
-            is_entry = isinstance(original, dict) or key in members
-            if is_entry and type(value) in tree.ATOMS and type(members.get(key)) in tree.ATOMS:
-                members[key] = value
         self._start = members
         self.own = like(original, members)
 
-    def pass_on_constants(self) -> bool:
-        """As the lane ends: write numbers and strings back, for the next lane to count on. Returns whether any were."""
+    def has_changed(self) -> bool:
         now = entries(self.own)
-        if isinstance(self.own, list) and not len(now) == len(self._start) <= len(self._original):
-            return False
-        changed = {key: value for key, value in self._changes(now).items() if type(value) in tree.ATOMS}
-        with _writing:
-            for key, value in changed.items():
-                self._original[key] = self._start[key] = value
-        return bool(changed)
+        return len(now) != len(self._start) or bool(self._changes(now))
 
     def hand_back(self, original_of: Callable[[Any], Any]) -> None:
         """After all lanes, in their order. Where several have filled one entry, the first lane's value stays."""

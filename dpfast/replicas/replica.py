@@ -19,7 +19,7 @@ from .members import DELETED, member_of, members_of, set_member
 from .snapshot import HOOKS, ModuleSnapshot, traits
 from .swaps import Swap
 
-_TORCHS = _torch.MODULE_FIELDS | _torch.RNN_CACHES
+_TORCHS = (_torch.MODULE_FIELDS - {"training"}) | _torch.RNN_CACHES | {_torch.IS_REPLICA}
 
 
 class Replica:
@@ -37,9 +37,7 @@ class Replica:
         arrivals: Awaitable | None = None,
     ) -> None:
         self._snapshot, self.tensors, self.lane = snapshot, tensors, lane
-        self.counts_in_containers = False
-        self.refreshed: set[int] = set()  # ids of the user's tensors whose new values dpfast has put here
-        swap = self._swap = Swap(lane.device, lane.device == snapshot.home, in_turn, snapshot.compiled)
+        swap = self._swap = Swap(lane.device, lane.device == snapshot.home, in_turn)
         self._watched: list[tuple[int, dict[str, Any], dict[str, Any]]] = []
         self._originals: dict[int, Any] | None = None
         swap.update(zip(map(id, snapshot.tensors), tensors, strict=True))
@@ -112,9 +110,11 @@ class Replica:
             members = state[PARAMETERS] | state[BUFFERS] | state[CHILDREN]
             swap[id(module)] = _torch.script_replica(module, {name: swap[id(value)] for name, value in members.items()})
 
+    def function(self, method: str) -> Callable[..., Any]:
+        return self.module if method == "forward" else getattr(self.module, method)
+
     def call(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        function = self.module if method == "forward" else getattr(self.module, method)
-        return _torch.call_as_caller_would(function, args, kwargs)
+        return _torch.call_as_caller_would(self.function(method), args, kwargs)
 
     def state(self, index: int) -> dict[str, Any]:
         """The attributes of this lane's copy of `snapshot.modules[index]`."""
@@ -170,15 +170,13 @@ class Replica:
         pairs = zip(self._states, self._snapshot.states, strict=True)
         return any(now[name].keys() - old[name].keys() for now, old in pairs for name in HOOKS if now[name])
 
-    def assign(self, index: int, name: str, value: Any) -> None:
-        """Set a member on dpfast's behalf, so that it does not count among the `writes`."""
-        set_member(self._states[index], vars(self._snapshot.modules[index]), name, value)
-        self._start[index, name] = value
+    def has_changed_containers(self) -> bool:
+        return any(container.has_changed() for container in self._swap.containers)
 
-    def pass_on_constants(self) -> None:
-        """As the lane ends: see `LaneContainer.pass_on_constants`."""
-        for container in self._swap.containers:
-            self.counts_in_containers |= container.pass_on_constants()
+    def mark_as_replica(self) -> None:
+        """As `nn.DataParallel` does, so that torch warns of a `zero_grad` that can have no effect."""
+        for state in self._states:
+            state[_torch.IS_REPLICA] = True
 
     def hand_back(self) -> None:
         """Pass on the writes that reach the user's module in `nn.DataParallel`: through containers and closures."""

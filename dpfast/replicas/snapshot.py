@@ -5,8 +5,8 @@ Only `graphs=True` uses a snapshot again, having checked that nothing has change
 
 from __future__ import annotations
 
-import functools
 import operator
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -32,10 +32,15 @@ class Traits(NamedTuple):
     compiled: bool
 
 
-@functools.lru_cache(maxsize=4096)
+_traits: weakref.WeakKeyDictionary[type, Traits] = weakref.WeakKeyDictionary()  # a parametrized class holds its module
+
+
 def traits(cls: type[nn.Module]) -> Traits:
-    scripted = issubclass(cls, _torch.ScriptModule)
-    return Traits(scripted, _torch.replicates_itself(cls), not scripted and _torch.is_compiled(cls.forward))
+    if (found := _traits.get(cls)) is None:
+        scripted = issubclass(cls, _torch.ScriptModule)
+        compiled = not scripted and _torch.is_compiled(cls.forward)
+        found = _traits[cls] = Traits(scripted, _torch.replicates_itself(cls), compiled)
+    return found
 
 
 class Bounds(NamedTuple):
@@ -190,6 +195,11 @@ class ModuleSnapshot:
         """The dotted name of each module."""
         by_id = {id(module): name for name, module in self.root.named_modules()}
         return [by_id.get(key, "") for key in self.ids]
+
+    @property
+    def backward_hooks(self) -> list[Any]:
+        names = (_torch.BACKWARD_PRE_HOOKS, _torch.BACKWARD_HOOKS)
+        return [hook for index in self.hooked for name in names for hook in self.states[index][name].values()]
 
     @property
     def has_forward_hooks(self) -> bool:

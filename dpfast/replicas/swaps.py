@@ -8,19 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from .. import tree
 from .containers import LaneContainer, entries, like
-from .keys import StandIn
 
 
 class Swap(dict[int, Any]):
     """One lane's copies, by the id of the original."""
 
-    def __init__(self, device: torch.device, at_home: bool, in_turn: bool, compiled: bool) -> None:
+    def __init__(self, device: torch.device, at_home: bool, in_turn: bool) -> None:
         super().__init__({id(None): None})
-        self.device, self.at_home, self.in_turn, self.compiled = device, at_home, in_turn, compiled
+        self.device, self.at_home, self.in_turn = device, at_home, in_turn
         self.containers: list[LaneContainer] = []
 
 
@@ -40,10 +38,6 @@ def once(key: int, binding: Binding, swap: Swap) -> Any:
 
 def lane_device(swap: Swap) -> torch.device:
     return swap.device
-
-
-def stand_in(module: nn.Module, deep: bool, swap: Swap) -> Any:
-    return swap[id(module)] if swap.compiled else StandIn(module, swap, deep)  # dynamo cannot trace a stand-in
 
 
 def own_container(container: Any, before: dict[Any, Any], bindings: list[Binding | None], swap: Swap) -> Any:

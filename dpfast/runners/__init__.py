@@ -2,6 +2,5 @@
 
 from .choice import Runners
 from .eager import EagerRunner, Task
-from .whole import find_parts
 
-__all__ = ["EagerRunner", "Runners", "Task", "find_parts"]
+__all__ = ["EagerRunner", "Runners", "Task"]

@@ -17,7 +17,7 @@ from ..inputs import Shard
 from ..lanes import LaneBarrier, Modes, turn_groups
 from ..links import streams
 from ..outputs import ShardOutput
-from ..plan import Lane, current_lane
+from ..plan import Lane, active_lane
 from ..replicas import LaneWeights, ModuleSnapshot
 from .eager import EagerRunner, Task
 from .pooling import NormCall, normalise
@@ -95,7 +95,7 @@ class WholeBatchNorm(TorchFunctionMode):
     ) -> Tensor:
         layer = next((self._places[id(t)] for t in (running_mean, weight, bias) if id(t) in self._places), None)
         # Outside any lane, a part of the module is running on the whole batch already.
-        if training and current_lane() is not None and not (layer is None and self._is_weight(input)):
+        if training and active_lane() is not None and not (layer is None and self._is_weight(input)):
             self._refuse_checkpoint()
             call = NormCall(input, running_mean, running_var, weight, bias, momentum, eps)
             if (output := self._together(_Offer(self._lane, layer, call))) is not None:
@@ -120,8 +120,7 @@ class WholeBatchNorm(TorchFunctionMode):
         return len(input) == 1 and input.data_ptr() in map(Tensor.data_ptr, strided)
 
     def _refuse_checkpoint(self) -> None:
-        hooks = _torch.saved_tensor_hooks()
-        if self._training and (_torch.in_function_forward() or (hooks and _torch.is_checkpoint_hook(hooks[0]))):
+        if self._training and _torch.is_checkpointing():
             raise RuntimeError(
                 "sync_batchnorm cannot serve a BatchNorm inside a checkpoint: it is recomputed in backward, where "
                 "lanes do not meet. Move the layer out of the checkpoint, or checkpoint the whole wrapper."

@@ -11,8 +11,8 @@ from ..options import Options
 from .batchnorm import BatchNormRunner
 from .eager import EagerRunner, Task
 from .graphs import Graphs
+from .graphs.runner import ReplayRunner
 from .microbatch import MicroBatchRunner
-from .whole import WholeBatchNormRunner, WholeBatchRunner
 
 
 class Runners:
@@ -23,12 +23,11 @@ class Runners:
         self.graphs = Graphs(findings) if options.graphs else None
 
     def choose(self, task: Task, modes: Modes, options: Options) -> EagerRunner:
-        if self.graphs and (runner := self.graphs.runner(task, modes)):
+        runner = self.graphs.runner(task, modes) if self.graphs else None
+        if runner is not None and (type(runner) is not ReplayRunner or task.guard.stand_down()):
             return runner
-        pools = options.sync_batchnorm and len(task.plan.lanes) > 1
-        if pools or options.whole_batch:
-            task = dataclasses.replace(task, in_turn=task.orderly)  # no lane can end before the others have begun
-            if options.whole_batch:
-                return (WholeBatchNormRunner if pools else WholeBatchRunner)(task, modes, options)
+        if options.sync_batchnorm and len(task.plan.lanes) > 1:
+            # No lane can end before the others have begun, so the first is ahead only by taking turns.
+            task = dataclasses.replace(task, in_turn=task.guard.can_undo, meets=True)
             return BatchNormRunner(task, modes)
         return MicroBatchRunner(task, modes, self._habits) if options.micro_batch else EagerRunner(task, modes)

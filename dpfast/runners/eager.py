@@ -14,8 +14,9 @@ from ..lanes import LaneBarrier, Modes
 from ..lanes.randomness import is_generator
 from ..links import Route
 from ..outputs import ShardOutput
-from ..plan import Plan, current_lane
+from ..plan import Plan, active_lane
 from ..replicas import LaneWeights, ModuleSnapshot, Replica
+from ..watch import Guard
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,15 +28,12 @@ class Task:
     arguments: Arguments
     plan: Plan
     route: Route
-    watched: Sequence[int] = ()  # the modules in which to look for assignments, by their index in the snapshot
-    orderly: bool = False  # each lane should run after the one before it
-    in_turn: bool = False  # and must, between its meetings too
+    guard: Guard
+    in_turn: bool = False  # each lane must run after the one before it, between its meetings too
+    meets: bool = False
 
     def run_on(self, replica: Replica, shard: Shard, borrowed: Callable[[], Collection[int]]) -> ShardOutput:
-        if shard.lane == self.plan.shards[0]:
-            replica.watch(self.watched)
-        args, kwargs, caches = self.arguments.build(shard.values)
-        output, *caches = tree.opened([replica.call(self.method, args, kwargs), *caches], "The output").children
+        output, *caches = self.guard.run(replica, shard, self.arguments, self.method, self.meets)
         if self.snapshot.compiled and sum(other.device == shard.lane.device for other in self.plan.shards) > 1:
             # With mode="reduce-overhead", the next shard on this device would overwrite the output.
             given = set(map(id, shard.values))
@@ -58,7 +56,6 @@ class EagerRunner:
     """Serves one call. `run` is called once for each lane, on that lane's thread."""
 
     barrier: LaneBarrier | None = None
-    cyclic = False  # whether its replicas lead back to themselves, whatever the module
 
     def __init__(self, task: Task, modes: Modes) -> None:
         self.task = task
@@ -66,7 +63,7 @@ class EagerRunner:
         # Hooks pass values through objects that all lanes share, and dynamo is not thread-safe.
         self.in_turn = task.in_turn or modes.observed or task.snapshot.has_forward_hooks or task.snapshot.compiled
         self.in_turn |= bool(task.generators)  # so that their seeds repeat a run
-        self.in_turn |= current_lane() is not None  # called from another wrapper's lane, which may hold a turn
+        self.in_turn |= active_lane() is not None  # called from another wrapper's lane, which may hold a turn
 
     def run(self, weights: LaneWeights, shards: Sequence[Shard]) -> list[ShardOutput]:
         return [self.task.run_on(self.replicate(weights), shards[0], weights.storages)]

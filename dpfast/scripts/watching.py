@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import wrapper
 from ..integrations.labelled import LaneModel
-from ..plan import current_lane
+from ..plan import active_lane
 from .stand_in import in_force, on_own_code
 
 
@@ -22,7 +22,7 @@ def watch(observer: Callable[..., None], undo: contextlib.ExitStack) -> None:
     """
 
     def observe(model: Any, method: str, changes: Any, args: Any, kwargs: Any, **how: Any) -> None:
-        if current_lane() is None:
+        if active_lane() is None:
             observer(model, method, changes, args, kwargs, **how)
 
     for observers in (wrapper.observers, on_own_code):

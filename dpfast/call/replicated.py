@@ -1,0 +1,122 @@
+"""One try at a call on replicas: scatter, weights, forward, gather."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _torch
+from ..findings import FindingLog
+from ..inputs import Delivery, scatter_arguments
+from ..lanes import Failure, Schedule
+from ..lanes.randomness import separate_streams
+from ..outputs import OutputJoiner, ShardOutput, TensorJoiner
+from ..replicas import LaneWeights, ReplicaKeeper, Weights, state
+from ..runners import EagerRunner, Runners, Task
+from ..watch import Guard, Stop, Unproven
+from . import explain
+from .balance import Balance
+from .jobs import LaneJobs
+from .record import CallRecord
+from .request import Request
+
+
+class Replicated:
+    """Runs one wrapper's calls on replicas."""
+
+    def __init__(self, runners: Runners, weights: Weights, balance: Balance, findings: FindingLog) -> None:
+        self._runners, self._weights, self._balance, self._findings = runners, weights, balance, findings
+        self.schedule = Schedule()
+
+    def run(self, request: Request, guard: Guard, record: CallRecord) -> Any:
+        snapshot, arguments, plan, route = request.snapshot, request.arguments, request.plan, record.route
+        task = Task(snapshot, request.method, arguments, plan, route, guard)
+        runner = self._runners.choose(task, request.modes, request.options)
+        with record.phase("scatter"):
+            shards = scatter_arguments(arguments, plan, route)
+        with record.phase("weights"):
+            weights = self._weights.prepare(snapshot, plan.lanes, route, record.gradients_arrived)
+        with record.phase("forward"):
+            keeper = ReplicaKeeper(runner.replicas) if snapshot.binder.cyclic else None
+            jobs = LaneJobs(runner, self._balance, weights, shards)
+            results = self._run_lanes(request, runner, jobs)
+        with record.phase("gather"):
+            keep = self._writes(request, guard, runner, weights, record)
+            output, tensors = self._join(request, guard, results, record)
+        guard.commit()
+        keep()
+        runner.finish()
+        self._weights.watch(tensors.joined)
+        record.close(plan, jobs.watches, tensors.gathered_bytes)
+        if keeper is not None:
+            keeper.attach(tensors.joined)
+        else:
+            for replicas in runner.replicas.values():  # micro-batches hold these lists until backward
+                replicas.clear()
+        return output
+
+    def _run_lanes(self, request: Request, runner: EagerRunner, jobs: LaneJobs) -> list[ShardOutput]:
+        options, modes, plan = request.options, request.modes, request.plan
+        budget = _torch.compile_budget(len(plan.lanes)) if request.snapshot.compiled else contextlib.nullcontext()
+        with modes.around_lanes(), separate_streams(() if options.legacy else options.devices), budget:
+            outcome = self.schedule.run(jobs.jobs, modes, runner.in_turn, runner.barrier)
+        if isinstance(outcome, Failure):
+            if not isinstance(outcome.error, (Stop, Unproven)):
+                explain.explain_failure(outcome, request.snapshot, request.arguments, plan, options)
+            raise outcome.error
+        return [result for results in outcome for result in results]
+
+    def _join(
+        self, request: Request, guard: Guard, results: list[ShardOutput], record: CallRecord
+    ) -> tuple[Any, TensorJoiner]:
+        arguments = request.arguments
+        layout = None if guard.proof is None or len(results) < 2 else guard.proof.layout
+        packed = [leaf.value for leaf in arguments.of(Delivery.PACKED)]
+        tensors = TensorJoiner(results, request.joining, record.route, self._findings, layout)
+        joiner = OutputJoiner(tensors, packed, arguments.has_items)
+        return joiner.join([cache.source for cache in arguments.caches]), tensors
+
+    def _writes(
+        self, request: Request, guard: Guard, runner: EagerRunner, weights: Sequence[LaneWeights], record: CallRecord
+    ) -> functools.partial[None]:
+        """What brings the first lane's writes to the module. It is called once nothing can stop the try any more."""
+        ran = [own[0] for own in runner.replicas.values() if own]  # a replayed graph has no replica
+        found = list(ran[0].writes(ran[0].touched())) if ran and guard.proof else []
+        if found and (guard.is_exempt or request.arguments.has_items):
+            agreed = state.agreed(found, ran, record.route)
+            if len(agreed) < len(found) and not guard.is_exempt and guard.can_undo:
+                raise Stop("the lanes assign different values to the module's attributes")
+            found = agreed
+        return functools.partial(_keep, request, guard, runner, weights, found, record)
+
+
+def _keep(
+    request: Request,
+    guard: Guard,
+    runner: EagerRunner,
+    weights: Sequence[LaneWeights],
+    found: Sequence[state.Assignment],
+    record: CallRecord,
+) -> None:
+    snapshot, proof, route = request.snapshot, guard.proof, record.route
+    first = next(iter(runner.replicas[weights[0].lane.index]), None)
+    if guard.is_exempt:
+        for replicas in runner.replicas.values():
+            for replica in replicas:
+                replica.hand_back()
+    if first is not None and found:
+        state.keep_assignments(snapshot, first, found, route)
+    if first is not None and proof is not None and proof.rebound:
+        state.keep_memory(snapshot, first, _places(request, proof.rebound), route)
+    if weights[0].lane.index:  # the first lane is idle, so another's writes must be brought back
+        places = set() if proof is None else _places(request, proof.written - proof.rebound)
+        if guard.is_exempt:
+            places.update(range(snapshot.bounds.parameters, len(snapshot.tensors)))
+        weights[0].arrivals.wait_all()
+        state.keep_tensors(snapshot, weights[0].values if first is None else first.tensors, sorted(places), route)
+
+
+def _places(request: Request, ids: set[int]) -> set[int]:
+    return {at for at, tensor in enumerate(request.snapshot.tensors) if id(tensor) in ids}

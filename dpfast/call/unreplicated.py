@@ -1,0 +1,107 @@
+"""A call that runs once, in the first way that works."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import once
+from ..errors import free_frames
+from ..findings import FindingLog
+from ..inputs import numbers_of
+from ..lanes.randomness import RandomState
+from ..once.engine import Steps
+from ..once.outputs import Results
+from ..outputs import SHARDED_FROM
+from ..outputs.messages import noting_joins
+from ..pystate.image import Image
+from ..replicas import Weights
+from ..watch import Journal, Proof, Stop
+from .record import CallRecord, Stopwatch
+from .recovery import is_out_of_memory
+from .request import Request
+
+
+class RefusedError(Exception):
+    """No way of running once has worked, and none has left a trace."""
+
+
+class Unreplicated:
+    """Runs one wrapper's calls once. `joins` has the ops that have needed all rows on one device."""
+
+    def __init__(self, weights: Weights, image: Image, findings: FindingLog) -> None:
+        self._weights, self._image, self._findings = weights, image, findings
+        self._steps: Steps = {}
+        self.joins: dict[str, None] = {}
+
+    def run(self, request: Request, proof: Proof, stop: Stop, record: CallRecord, may_refuse: bool) -> Any:
+        """With `may_refuse`, replicas may yet serve a forward that fails on one device."""
+        if proof.way is not None:
+            return self._run(request, proof, stop, proof.way, None, record)
+        first: Exception | None = None
+        for way in once.WAYS:
+            is_last = way == once.WAYS[-1]
+            try:
+                with self._undone_on_error(request, keeps_errors=is_last and not may_refuse) as journal:
+                    output = self._run(request, proof, stop, way, journal, record)
+            except Exception as error:
+                if is_out_of_memory(error) and first is None:
+                    raise
+                free_frames(error)
+                # The last way has the arguments where the caller left them, which may be its only fault.
+                first = first if is_last or is_out_of_memory(error) else error
+                if way == once.WAYS[0]:
+                    failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+            else:
+                proof.way = way
+                if way != once.WAYS[0]:
+                    seen = f"forward runs on {request.options.home} alone, since on spread tensors it raises {failure}"
+                    self._findings.note("one device", f"{seen.rstrip('.')}.", "To use all devices, avoid that call.")
+                return output
+        assert first is not None
+        raise RefusedError from first
+
+    @contextlib.contextmanager
+    def _undone_on_error(self, request: Request, keeps_errors: bool) -> Iterator[Journal]:
+        image, journal, objects = self._image, Journal(), numbers_of(request.arguments)[1]
+        image.token(request.snapshot.root)
+        image.include([*objects, *(cache.source for cache in request.arguments.caches)], "an argument")
+        image.open()
+        random = RandomState(request.options.devices, image.generators)
+        try:
+            yield journal
+        except Exception:
+            if not keeps_errors:
+                image.undo(image.writes())
+                journal.undo()
+                random.restore()
+            raise
+        finally:
+            image.close(forget=bool(objects or request.arguments.caches))
+
+    def _run(
+        self, request: Request, proof: Proof, stop: Stop, way: int, journal: Journal | None, record: CallRecord
+    ) -> Any:
+        snapshot, plan, route = request.snapshot, request.plan, record.route
+        results = Results(request.joining, route, noting_joins(self._findings, SHARDED_FROM // 4))
+        call = once.Call(
+            snapshot, request.method, request.arguments, plan, request.options, route, self._steps, self.joins,
+            results, request.is_turned, stop.cause,
+        )  # fmt: skip
+        with route.during_call():
+            with record.phase("weights"), torch.no_grad():
+                lanes = plan.lanes if way == once.WAYS[0] and len(plan.lanes) > 1 else ()
+                weights = self._weights.prepare(snapshot, lanes, route, record.gradients_arrived) if lanes else []
+            watches = [Stopwatch(lane) for lane in plan.lanes]
+            with record.phase("forward"), request.modes.around_lanes(), contextlib.ExitStack() as stack:
+                for watch in watches:
+                    stack.enter_context(watch)
+                output = once.run(call, way, weights, journal)
+        record.close(plan, watches, results.gathered_bytes)
+        self._weights.watch(results.tensors)
+        if stop.cause is not None and not call.has_recurred and not request.modes.checkpointed:
+            proof.stop = None  # it was a set-up, or a branch that is seldom taken
+        return output

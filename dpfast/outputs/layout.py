@@ -1,0 +1,36 @@
+"""How each leaf of an output is joined, as the watch has found."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any
+
+from ..rules import Cut
+from ..tree import Path
+
+
+class Join(enum.Enum):
+    """For a leaf that has no rows."""
+
+    FIRST = enum.auto()  # it is the same in every lane
+    SUM = enum.auto()
+    LANES = enum.auto()  # as nn.DataParallel joins it: a loss, for one
+
+
+class CannotJoinError(ValueError):
+    """No join of the lanes' values gives one device's."""
+
+
+@dataclasses.dataclass
+class Layout:
+    """`joins` goes by the keys of a leaf's path. A string says why there is no way."""
+
+    is_complete: bool  # or else the user has cut by item, and a leaf may be unknown
+    joins: dict[tuple[Any, ...], Cut | Join | str] = dataclasses.field(default_factory=dict)
+
+    def of(self, path: Path) -> Cut | Join:
+        join = self.joins.get(path.keys, "it has not been seen before" if self.is_complete else Join.LANES)
+        if isinstance(join, str):
+            raise CannotJoinError(f"{path} cannot be joined, since {join}")
+        return join

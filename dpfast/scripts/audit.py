@@ -18,7 +18,7 @@ from .auditor import Auditor
 from .conclusion import conclude
 from .overlay import Overlay
 from .program import Program, UsageError
-from .redirects import redirect
+from .redirects import locate, redirect
 from .rehearsal import pretend_several_gpus
 from .roster import Roster
 from .supervisor import UNCHECKED, Sandbox
@@ -27,6 +27,7 @@ from .writers import Writers
 
 _FEWEST_STEPS, _MOST_STEPS = 3, 10  # the script gets more than the fewest only while a wrapper waits for its first call
 _IDLE_CALLS = 32  # in a row, once training has begun: a long step, or a whole validation
+_FIRST_CALL = "first call"
 
 
 class _Stop(BaseException):
@@ -78,6 +79,7 @@ class _Pilot:
         self._sandbox, self._roster = sandbox, Roster(undo)
         self._auditor = Auditor(self._roster)
         self._notes: dict[str, None] = {}
+        self._save_folders: set[str] = set()
         redirect(sandbox.overlay, undo)
         Writers(sandbox.overlay, undo, lambda: bool(self._auditor.verdicts), self._withheld)
         watch(self._before_call, undo)
@@ -85,6 +87,8 @@ class _Pilot:
 
     def finish(self, ending: str, was_stopped: bool = True, failed: bool = False) -> NoReturn:
         status, lines = conclude(self._auditor, self._roster, [*self._notes, ending], was_stopped, failed)
+        for folder in self._save_folders:  # the real run might resume from half a checkpoint
+            self._sandbox.overlay.take_back(folder, since=_FIRST_CALL)
         say(*lines)
         self._sandbox.leave(status)
 
@@ -92,6 +96,7 @@ class _Pilot:
         return bool(self._auditor.verdicts) and not any(entry.is_waiting for entry in self._roster.entries)
 
     def _before_call(self, *call: Any, own_code: Any = None) -> None:
+        self._sandbox.overlay.mark(_FIRST_CALL)
         self._auditor(*call, own_code=own_code)
         if self._roster.steps and self._auditor.idle_calls >= _IDLE_CALLS and self._has_met_all():
             self.finish(f"The script was stopped after {_IDLE_CALLS} calls that brought nothing new.")
@@ -104,6 +109,7 @@ class _Pilot:
     def _withheld(self, path: str) -> None:
         """A script that saves after many calls and no step has no optimizer of torch's, or does not train."""
         self._notes[f"The script did not write {path}."] = None
+        self._save_folders.add(os.path.dirname(locate(path)))
         is_failing = sys.exc_info()[1] is not None  # the save may be in a `finally` block
         if not self._roster.steps and self._auditor.idle_calls >= _FEWEST_STEPS and not is_failing:
             self.finish("The script was stopped at that save.")

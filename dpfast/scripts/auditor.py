@@ -13,7 +13,9 @@ from torch import nn
 
 from .. import tree
 from ..checking import Check, check_call
+from ..checking.samples import first_rows
 from ..checking.trial import Call
+from ..inputs import signature_of
 from ..integrations import losses
 from ..integrations.labelled import LaneModel
 from ..wrapper import FastDataParallel
@@ -113,13 +115,16 @@ class Auditor:
         self, model: FastDataParallel[Any], call: Call, changes: Any, own_code: Callable[..., Any] | None
     ) -> Check | str:
         # With options, the question is whether they mend the script; without, whether it is sound as it stands.
-        stock = isinstance(model, stand_in.DataParallel) and not stand_in.in_force[-1].of(users_module(model))
+        stock = stand_in.DataParallel in type(model).__mro__ and not stand_in.in_force[-1].of(users_module(model))
         how = {"method": call.method, "changes": changes, "stock": stock, "finish": call.finish}
         self._checking.now = True
         try:
             has_several = len(set(model._current_options().devices)) > 1
             self.shares_a_device |= not has_several and torch.cuda.device_count() < 2
-            check = check_call(model, call.args, call.kwargs, rows=ROWS, lanes=_LANES, **how)
+            rows: int | None = ROWS
+            if "_batch_rows" in call.kwargs:
+                call, rows = _first_labelled_rows(model, call), None
+            check = check_call(model, call.args, call.kwargs, rows=rows, lanes=_LANES, **how)
             if own_code is None:
                 return check
             check = dataclasses.replace(check, options={})  # they do not reach that code
@@ -128,6 +133,14 @@ class Auditor:
             return f"Could not be checked: {type(error).__name__}: {error}"
         finally:
             del self._checking.now
+
+
+def _first_labelled_rows(model: FastDataParallel[Any], call: Call) -> Call:
+    """A trainer tells the lanes the size of the batch, which must shrink with it."""
+    options = model._current_options()
+    call = first_rows(call, signature_of(model.module, call.method), options, ROWS) or call
+    labels = call.kwargs["labels"]
+    return call._replace(kwargs={**call.kwargs, "_batch_rows": labels.shape[options.dim if labels.ndim > 1 else 0]})
 
 
 def _digest(arguments: Any) -> Any:

@@ -120,6 +120,24 @@ class Overlay:
                 os.unlink(source)
         return False
 
+    def has_made(self, path: str, since: str) -> bool:
+        """Whether the script made it after the moment `since` was marked."""
+        entries = self._entry("made", path), self._entry("mark", since)
+        return all(map(os.path.lexists, entries)) and os.lstat(entries[0]).st_mtime >= os.lstat(entries[1]).st_mtime
+
+    def mark(self, moment: str) -> None:
+        if not self._has("mark", moment):
+            self._note("mark", moment)
+
+    def take_back(self, folder: str, since: str) -> None:
+        """Removes a folder that the script has made since then, as far as it holds only what the script has made."""
+        for parent, _, names in os.walk(folder, topdown=False) if self.has_made(folder, since) else ():
+            with contextlib.suppress(OSError):
+                for path in (os.path.join(parent, name) for name in names):
+                    if self.has_made(path, since):
+                        os.unlink(path)
+                os.rmdir(parent)
+
     def _copy(self, path: str, empty: bool) -> None:
         if not empty and os.lstat(path).st_size > shutil.disk_usage(self.folder).free:
             reason = f"check lets the script write only to a copy, and {self.folder} has no room for one. Set TMPDIR"

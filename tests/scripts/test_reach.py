@@ -109,3 +109,30 @@ class Reversing(nn.DataParallel):
 def test_subclass_is_judged_by_its_own_code(command, script, model, status):
     result = command("check", script(f"{START}{SUBCLASSES}train({model}, 1)"))
     assert (result.status, len(verdicts(result)), "--option" in result.err) == (status, 1, False), result.err
+
+
+def test_no_half_checkpoint_is_left_to_resume_from(command, script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script(f"""{START}import os, pathlib, time
+os.mkdir("run"); pathlib.Path("run/log").touch(); time.sleep(0.02)
+train(model := nn.DataParallel(Sound()), 1)
+os.mkdir("run/step-1"); pathlib.Path("run/step-1/config.json").touch()
+torch.save(model.state_dict(), "run/step-1/weights.pt"); torch.save(1, "run/last.pt")
+""")
+    assert command("check", "train.py").status == 0
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["log"]
+
+
+@pytest.mark.long
+@pytest.mark.cuda
+def test_trainer_with_a_batch_of_more_rows_than_are_checked_is_sound(command, script, tmp_path):
+    pytest.importorskip("transformers")
+    path = script(f"""
+        import transformers as hf
+        rows = [{{"input_ids": [row % 30, 2, 3], "labels": [1, row % 7, -100 if row % 3 else 4]}} for row in range(400)]
+        model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=2, n_positions=8))
+        arguments = hf.TrainingArguments({str(tmp_path)!r}, per_device_train_batch_size=17, report_to=[])
+        hf.Trainer(model, arguments, train_dataset=rows).train()
+    """)
+    result = command("check", path)
+    assert (result.status, verdicts(result)) == (0, ["ok: GPT2LMHeadModel.forward, in training mode"]), result.err

@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import itertools
 import re
+import signal
 
 import hypothesis
 import pytest
@@ -14,6 +15,12 @@ from dpfast import kernels, links
 
 # Without the optional libraries, as on free-threaded Python, what imports one is skipped.
 HAS_LIBRARIES = importlib.util.find_spec("transformers") is not None
+
+# A shell starts a background job with SIGINT ignored, which Python keeps and child processes inherit.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+if machine.IN_CI and HAS_LIBRARIES:  # the test extra has every library, so a skip would hide a broken install
+    pytest.importorskip = lambda name, *_, **__: importlib.import_module(name)
 
 torch.set_num_threads(1)
 hypothesis.settings.register_profile(
@@ -88,7 +95,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_free_of_races():
+def _seeded_and_free_of_races(request):
     torch.manual_seed(0)
     if machine.KIND != "virtual":
         yield
@@ -97,7 +104,10 @@ def _seeded_and_free_of_races():
     for link in itertools.permutations(machine.lanes(4), 2):
         links.probe(*link)
         links.Route().can_read(*link)
+    exempt = {rule for mark in request.node.iter_markers("without_rules") for rule in mark.args or vgpu.RULES}
     try:
+        if rules := set(vgpu.RULES) ^ exempt:  # a misspelt name stays in, and is refused
+            vgpu.enforce(*rules)
         with vgpu.trace() as trace:
             yield
     finally:

@@ -23,7 +23,7 @@ from benchmarks.harness.machine import ROOT, Machine
 from benchmarks.harness.tables import Figure, markdown, verdicts
 from benchmarks.measures import counts
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.without_rules]  # the benchmarks measure memory and count ops
 CPU_LANES = [torch.device("cpu")] * 2
 
 

@@ -11,7 +11,7 @@ import pytest
 from benchmarks import gpu
 from benchmarks.harness.machine import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.without_rules]  # the benchmarks measure memory and count ops
 # Python loads this at start-up, in every process. It stops a look-up or a connection before anything is sent.
 NO_NETWORK = """
 import pathlib, sys

@@ -249,6 +249,9 @@ def test_replayed_training_equals_eager_training():
         torch.cuda.graph_pool_handle(),
         torch.cuda.Stream(1),
     )
+    with torch.cuda.stream(stream):  # cuBLAS cannot start in a capture
+        square = torch.ones(2, 2, device=1, requires_grad=True)
+        (square @ square).sum().backward()
     forward, loss = capture(lambda: graphed(tokens)[0].square().mean() / 3, pool, stream=stream)
     backward, gradients = capture(lambda: torch.autograd.grad(loss, list(graphed.parameters())), pool, stream=stream)
     torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), rtol=0, atol=0)

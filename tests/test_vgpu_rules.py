@@ -1,6 +1,7 @@
 """Each way in which the virtual GPUs imitate a real one's strictness can be seen to act, and only when it should."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -37,6 +38,7 @@ def test_fused_optimizers_refuse_slices_with_gaps():
         torch.optim.Adam([gaps], fused=True).step()
 
 
+@pytest.mark.without_rules("cublas")
 def test_a_replay_needs_the_cublas_workspace_of_its_capture():
     vgpu.enforce("cublas")
     x, stream = torch.ones(4, 4, device=1), torch.cuda.Stream(1)
@@ -63,6 +65,7 @@ def test_cublas_cannot_start_on_a_full_device():
         x @ x
 
 
+@pytest.mark.without_rules("attention")
 def test_efficient_attention_has_the_gradients_of_the_plain_one():
     inputs = [torch.randn(2, 2, 8, 8, device=1, requires_grad=True) for _ in range(4)]
     plain = F.scaled_dot_product_attention(*inputs)
@@ -72,6 +75,7 @@ def test_efficient_attention_has_the_gradients_of_the_plain_one():
     torch.testing.assert_close(*[(out, torch.autograd.grad(out.square().sum(), inputs)) for out in (efficient, plain)])
 
 
+@pytest.mark.without_rules("cublas")
 def test_attention_with_dropout_needs_both_passes_captured():
     vgpu.enforce("attention")
     x = torch.randn(1, 1, 8, 8, device=1, requires_grad=True)
@@ -105,3 +109,48 @@ def test_an_rnn_has_no_backward_in_eval_mode():
     out, _ = nn.GRU(3, 3).to(1).eval()(torch.randn(4, 2, 3, device=1))
     with pytest.raises(RuntimeError, match="only be called in training mode"):
         out.sum().backward()
+
+
+def test_tf32_rounds_the_factors_where_torch_allows_it(monkeypatch, request):
+    x, one = torch.full((1, 1, 1), 1 + 2**-12, device=1), torch.ones(1, 1, 1, device=1)
+    graph, captured = capture(lambda: F.conv1d(x, one))
+    assert (F.conv1d(x, one).item(), (x @ one).item()) == (1, 1 + 2**-12)
+    assert F.conv1d(x.double(), one.double()).item() == 1 + 2**-12
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = True
+    assert (F.conv1d(x, one).item(), (x @ one).item()) == (1 + 2**-12, 1)
+    graph.replay()
+    assert captured.item() == 1
+
+
+def test_a_convolutions_last_bits_depend_on_the_batch_and_with_benchmark_on_the_thread(monkeypatch):
+    layer, x = nn.Conv2d(8, 8, 3).to(1), torch.randn(4, 8, 6, 6, device=1)
+    whole, part = layer(x)[:2], layer(x[:2])
+    assert 0 < (whole - part).abs().max() < 1e-5
+    exact = copy.deepcopy(layer).double()
+    torch.autograd.backward([part.square().sum(), exact(x[:2].double()).square().sum()])
+    for own, wanted in zip(layer.parameters(), exact.parameters(), strict=True):
+        assert (own.grad - wanted.grad).norm() < 2e-3 * wanted.grad.norm()
+    with ThreadPoolExecutor(1) as pool:
+        for benchmark in (False, True):
+            monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
+            assert torch.equal(pool.submit(layer, x).result(), layer(x)) != benchmark
+
+
+def test_batch_norms_input_gradient_takes_no_16_bit_weight():
+    x, vector = torch.ones(2, 3, 2, dtype=torch.bfloat16, device=1), torch.ones(3, device=1)
+    counts = torch.tensor([4], dtype=torch.int32, device=1)
+    torch.batch_norm_backward_elemt(x, x, vector, vector, vector, vector, vector, counts)
+    with pytest.raises(RuntimeError, match="expected scalar type"):
+        torch.batch_norm_backward_elemt(x, x, vector, vector, vector.bfloat16(), vector, vector, counts)
+
+
+def test_pinning_can_run_out_and_a_device_can_spill():
+    vgpu.set_pinnable(0)
+    with pytest.raises(RuntimeError, match="CUDA error: out of memory"):
+        torch.empty(vgpu.GIB, dtype=torch.uint8, pin_memory=True)
+    vgpu.set_memory([torch.cuda.memory_reserved(0)], spills=True)
+    assert torch.empty(vgpu.GIB, dtype=torch.uint8, device=0).is_cuda
+    assert torch.cuda.mem_get_info(0)[0] == 0
+    torch.cuda.empty_cache()

@@ -1,4 +1,5 @@
 import diffusers
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -12,6 +13,7 @@ def images(pipeline):
     return pipeline(6, torch.Generator().manual_seed(0), num_inference_steps=2, output_type="np").images
 
 
+@pytest.mark.without_rules("tf32")
 def test_pipeline_with_a_wrapped_unet_samples_and_saves_whole(tmp_path):
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [4]}
     unet = diffusers.UNet2DModel(4, **blocks, layers_per_block=1, norm_num_groups=2, attention_head_dim=2)

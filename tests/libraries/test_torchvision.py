@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch.testing import assert_close
 from torchvision.models.detection import MaskRCNN
@@ -15,6 +16,7 @@ from tests import machine
 LANES = machine.lanes(3)
 
 
+@pytest.mark.without_rules("tf32")
 def test_mask_rcnn_trains_and_detects_in_order():
     retinanet, images, targets = detection.make_task()
     for image, target in zip(images, targets, strict=True):

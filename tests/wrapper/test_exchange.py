@@ -243,6 +243,7 @@ def test_ctrl_c_anywhere_in_an_exchange_is_raised_and_the_next_step_is_right(
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("device", [0, 1])
+@pytest.mark.without_rules("cublas")
 def test_running_out_of_memory_in_an_exchange_is_raised_and_the_next_step_is_right(device):
     model, bare = pair(nn.Sequential(linear(4, 512), linear(512, 512), linear(512, 512)), 3)
     x, outcomes = randn(3, 4), set()

@@ -22,6 +22,11 @@ def _axes(x):
     return [0, *range(2, x.ndim)]
 
 
+def _are_channels_last(*tensors):
+    """Such tensors have kernels of their own."""
+    return all(x.movedim(1, -1).is_contiguous() for x in tensors)
+
+
 def _stats(x, eps):
     _channels(x)
     variance, mean = torch.var_mean(_wide(x), _axes(x), correction=0)
@@ -49,6 +54,8 @@ def _backward_reduce(grad, x, mean, invstd, weight, for_input, for_weight, for_b
 def _backward_input(grad, x, mean, invstd, weight, total, product, counts):
     if counts.dtype != torch.int32:
         raise RuntimeError(f"expected scalar type Int but found {counts.dtype}")
+    if weight is not None and weight.dtype != mean.dtype and not _are_channels_last(grad, x):
+        raise RuntimeError(f"expected scalar type {mean.dtype} but found {weight.dtype}")
     mean, invstd, total, product = _channels(x, mean, invstd, total, product)
     result = (_wide(grad) - (total + (_wide(x) - mean) * invstd.square() * product) / counts.sum()) * invstd
     return (result if weight is None else result * weight.view_as(mean)).to(x.dtype)

@@ -33,12 +33,16 @@ void runtime::add_line(const Stream* stream, const std::string& fields) {
 
 extern "C" {
 
-void vgpu_configure(int count, const size_t* capacities, int peers, int races_on, int ahead, unsigned enforced) {
+void vgpu_configure(int count, const size_t* capacities, int peers, int races_on, int ahead, unsigned enforced,
+                    size_t pinned_limit, int spilling) {
   LOCKED;
   for (int i = devices.size(); i < count; ++i) devices.push_back({0, 0, new_stream(i)});
   for (int i = 0; i < count; ++i) devices[i].capacity = capacities[i];
   peer_access = peers != 0;
   peers_corrupt = peers == 2;
+  peer_error = peers == 3 ? cudaErrorMapBufferObjectFailed : peers == 4 ? cudaErrorPeerAccessUnsupported : cudaSuccess;
+  pinnable = pinned_limit;
+  spills = spilling;
   check_races = races_on;
   host_ahead = ahead;
   if (rules.exchange(enforced) != enforced) stop_blas_handles();

@@ -38,6 +38,7 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned) {
   LOCKED;
   if (!peer_access || peer == current) return fail(cudaErrorPeerAccessUnsupported);
   if (reaches(current, peer)) return fail(cudaErrorPeerAccessAlreadyEnabled);
+  if (peer_error) return fail(peer_error);
   auto is_full = [](int device) {
     int connections = 0;
     for (size_t other = 0; other < devices.size(); ++other) connections += reaches(device, other) || reaches(other, device);
@@ -56,6 +57,8 @@ const char* cudaGetErrorString(cudaError_t error) {
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     case cudaErrorInvalidResourceHandle: return "invalid resource handle";
     case cudaErrorTooManyPeers: return "peer mapping resources exhausted";
+    case cudaErrorMapBufferObjectFailed: return "mapping of buffer object failed";
+    case cudaErrorPeerAccessUnsupported: return "peer access is not supported between these two devices";
     case cudaErrorIllegalAddress: return "an illegal memory access was encountered";
     case cudaErrorIllegalState: return "the operation cannot be performed in the present state";
     case cudaErrorNoKernelImageForDevice: return "virtual GPUs cannot run device code";

@@ -7,6 +7,8 @@
 
 using namespace runtime;
 
+extern "C" size_t vgpu_pinned_bytes();
+
 namespace {
 
 constexpr size_t kPoisoned = 1 << 25;  // larger allocations stay untouched, so that they cost no memory
@@ -32,7 +34,8 @@ void unmap_memory(void* pointer, [[maybe_unused]] size_t size) {
 cudaError_t allocate(void** pointer, size_t size, int device) {
   LOCKED;
   if (cudaError_t error = refuse_if_unsafe()) return error;
-  if (device != kHost && devices[device].used + size > devices[device].capacity)
+  if (device == kHost ? pinnable != SIZE_MAX && vgpu_pinned_bytes() + size > pinnable
+                      : !spills && devices[device].used + size > devices[device].capacity)
     return fail(cudaErrorMemoryAllocation);
   size = std::max<size_t>(size, 1);
   *pointer = map_memory(size);

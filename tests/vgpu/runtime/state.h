@@ -54,6 +54,9 @@ inline std::set<std::string> races;
 inline Clock host_clock;
 inline long polls = 0;
 inline bool peer_access = true, peers_corrupt = false, check_races = true, host_ahead = false;
+inline cudaError_t peer_error = cudaSuccess;  // of enabling a peer that is reported to be in reach
+inline size_t pinnable = SIZE_MAX;
+inline bool spills = false;
 inline thread_local bool replaying = false;
 inline thread_local int current = 0;
 inline thread_local cudaError_t last_error = cudaSuccess;

@@ -120,9 +120,11 @@ class ByMemory(Balance):
         self._started: set[int] = set()  # lanes that have run, so that cuBLAS has taken its memory there
         self._trust = [1.0] * len(options.devices)  # falls when a device runs out in spite of the estimate
         self._settled = self._expected_to_fit = False
+        self._used: set[torch.device] = set()  # by the last call
 
     def observe(self, plan: Plan, loads: Sequence[float], watches: Sequence[Stopwatch], gathered: int) -> None:
         self._started.update(lane.index for lane in plan.lanes)
+        self._used = {lane.device for lane in plan.lanes if lane.size}
         self._output_row_bytes = gathered / max(plan.rows, 1)
 
     @contextlib.contextmanager
@@ -141,7 +143,7 @@ class ByMemory(Balance):
 
     def adapt(self, snapshot: ModuleSnapshot, rows: int) -> None:
         devices = self._options.devices
-        rooms = self._rooms(snapshot, rows)
+        rooms = self._rooms(snapshot, rows, self._free_by_device())
         row_bytes = max(*self._row_bytes, 1.0)
         fits = [
             max(room - self.SLACK, room / 4) * trust / row_bytes if room >= row_bytes + self.LEAST else 0.0
@@ -172,16 +174,29 @@ class ByMemory(Balance):
             torch.cuda.empty_cache()
         self.shares, self._settled = new, True
 
-    def _rooms(self, snapshot: ModuleSnapshot, rows: int) -> list[float]:
+    def _free_by_device(self) -> dict[torch.device, float]:
+        """On Windows and WSL2, too large a share raises no error. It spills into system memory, and the lane crawls.
+
+        The sign of that is a device with nothing free at all, where torch's cache must not pass for room.
+        """
+        memory = {device: _memory_of(device) for device in set(self._options.devices)}
+        if spilled := [device for device in self._used if not memory[device][0]]:
+            for device in spilled:
+                self.ran_out(device)
+            torch.cuda.empty_cache()
+            memory = {device: _memory_of(device) for device in memory}
+        self._used = set()
+        return {device: _free_bytes(device, *own) for device, own in memory.items()}
+
+    def _rooms(self, snapshot: ModuleSnapshot, rows: int, free: dict[torch.device, float]) -> list[float]:
         """Each lane's bytes for activations: what is free, less its weights, its gradients and their packed copy."""
         devices = self._options.devices
         strided = [tensor for tensor in snapshot.tensors if tensor.layout is torch.strided]
         trained = [tensor for tensor in strided if tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()]
         weights, grads = (sum(tensor.nbytes for tensor in tensors) for tensors in (strided, trained))
-        free = {device: _free_bytes(device) / devices.count(device) for device in set(devices)}
         rooms = []
         for index, device in enumerate(devices):
-            room = free[device] - 2 * grads
+            room = free[device] / devices.count(device) - 2 * grads
             if index not in self._started:
                 room -= _blas_bytes(device) * (2 if trained else 1)  # for forward's thread, and backward's
             if index:
@@ -210,13 +225,19 @@ def _blas_bytes(device: torch.device) -> int:
     return ((33 if large else 9) + 4) * _MIB
 
 
-def _free_bytes(device: torch.device) -> float:
+def _memory_of(device: torch.device) -> tuple[int, int]:
+    """The bytes that are free, and all that there are."""
     try:
-        free, total = torch.cuda.mem_get_info(device)
+        return torch.cuda.mem_get_info(device)
     except RuntimeError as error:
         if "out of memory" not in str(error):
             raise
-        return 0.0  # too full even for a context
+        return 0, 0  # too full even for a context
+
+
+def _free_bytes(device: torch.device, free: int, total: int) -> float:
+    if not total:
+        return 0.0
     reserved, allocated = _held_bytes(device, "reserved"), _held_bytes(device, "allocated")
     return min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(device)) - allocated
 

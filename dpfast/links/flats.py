@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..devices import CPU
 
 
 class Spec(NamedTuple):
@@ -58,8 +59,21 @@ class Spec(NamedTuple):
             run *= self.shape[axis]
         return True
 
-    def empty(self, device: torch.device, pinned: bool = False) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device, pin_memory=pinned)
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+def staging(spec: Spec) -> Tensor:
+    """Host memory for copies to and from GPUs: pinned, unless the system allows no more of that, as WSL2 soon does.
+
+    Copies with pageable memory are as right, but the host may wait for them.
+    """
+    try:
+        return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=CPU, pin_memory=True)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        return spec.empty(CPU)
 
 
 def byte_spec(nbytes: int) -> Spec:

@@ -17,7 +17,7 @@ from ..devices import CPU
 from ..kernels.shared import SCALARS, block_budget
 from . import streams
 from .builder import PINNED_BYTES
-from .flats import byte_spec
+from .flats import byte_spec, staging
 from .interpreter import Interpreter
 from .route import Route
 from .steps import Copy, Hash, Mend, Pack, Queue, Record, Ring, Schedule, Send, Sum, Wait
@@ -64,7 +64,7 @@ def _extension_for(queues: Sequence[Queue]) -> ModuleType | None:
 def _pinned(device: torch.device) -> Tensor:
     """Never freed: torch's allocator does not hear of the extension's copies, and would hand it out too soon."""
     with torch.inference_mode(False):
-        return byte_spec(PINNED_BYTES).empty(CPU, pinned=True)
+        return staging(byte_spec(PINNED_BYTES))
 
 
 def _on_device(ring: Ring, nbytes: int) -> Tensor:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +20,15 @@ from ..devices import CPU
 from . import streams
 from .builder import PINNED_BYTES, Builder
 from .collectives import chunks
-from .flats import Spec, Tiling, byte_spec
+from .flats import Spec, Tiling, byte_spec, staging
 from .issue import issue
 from .route import Route
 from .steps import Region, Span
 from .streams import Role
 
 SMALL = 256 << 10  # below this size, starting a copy costs about as much as its bytes do
+# Torch's host allocator would round each large shard up to a power of two, and keep those of three calls for good.
+_MOST_STAGED = 2 * PINNED_BYTES  # larger uploads pass through a ring
 _data = operator.attrgetter("data")
 Forms = tuple[tuple[Any, ...], ...]  # the devices, dtypes, shapes and strides of some tensors
 Trip = tuple[Region, Region | torch.device]  # a source, and where it goes: into a tensor, or to a new one
@@ -46,6 +49,7 @@ class _Parcel(NamedTuple):
     outgoing: Span
     incoming: Span
     unpacking: list[tuple[Region, Region]]
+    by_ring: bool = False  # `outgoing` is pageable memory
 
 
 class Manifest:
@@ -61,8 +65,9 @@ class Manifest:
         self._places: list[int] = []  # of each trip's result, among all of them
 
     def allocate(self, device: torch.device, spec: Spec, *, pinned: bool = False, upload: bool = False) -> Region:
-        pinning: Any = {"pin_memory": True} if pinned else {}  # each keyword takes time to parse
-        new = functools.partial(torch.empty_strided, *spec[1:], dtype=spec.dtype, device=device, **pinning)
+        new = functools.partial(torch.empty_strided, *spec[1:], dtype=spec.dtype, device=device)
+        if pinned:
+            new = functools.partial(staging, spec)
         self._allocations.append(functools.partial(_for_upload, new, device) if upload else new)
         self.regions.append(self._region(device, spec, upload))
         return self.regions[-1]
@@ -78,6 +83,8 @@ class Manifest:
             groups[(*ends, is_new, i if alone else -1)].append(i)
         local: list[tuple[Region, Region]] = []
         parcels = []
+        uploads = (trips[i][0] for (origin, to, *_), own in groups.items() if origin == CPU != to for i in own)
+        by_ring = sum(source.spec.nbytes for source in uploads if source.buffer not in self._pinned) > _MOST_STAGED
         for (origin, destination, is_new, _), members in groups.items():
             members.sort(key=lambda i: str(trips[i][0].spec.dtype))  # neighbours of one dtype are cut in one call
             sources = [trips[i][0] for i in members]
@@ -86,7 +93,7 @@ class Manifest:
             if is_new:
                 targets, landing = self._new_targets(sources, members, origin, destination)
             if origin != destination and sources[0].spec.nbytes:
-                parcels.append(self._parcel(sources, targets, landing))
+                parcels.append(self._parcel(sources, targets, landing, by_ring))
             elif sources[0].spec.nbytes:
                 local += zip(targets, sources, strict=True)
         places = {trip: at for at, trip in enumerate((i for *_, own in self._results for i in own), 1)}
@@ -136,39 +143,51 @@ class Manifest:
         self._results.append((span.buffer, tiling, members))
         return targets, span
 
-    def _parcel(self, sources: list[Region], targets: list[Region], landing: Span | None) -> _Parcel:
+    def _parcel(self, sources: list[Region], targets: list[Region], landing: Span | None, by_ring: bool) -> _Parcel:
         origin, destination = self.builder.device_of(sources[0]), self.builder.device_of(targets[0])
         specs = [source.spec.dense() for source in sources]
         alone, large = len(sources) == 1, specs[0].nbytes >= SMALL
         in_place = origin != CPU or (large and sources[0].buffer in self._pinned)
+        by_ring &= not in_place
         packing, outgoing = [], sources[0].span
-        if alone and in_place and sources[0].spec.is_dense:
-            self._borrowed |= {destination} if origin == CPU else set()
+        if alone and (in_place or by_ring) and sources[0].spec.is_dense:
+            self._borrowed |= {destination} if origin == CPU and in_place else set()
         else:
-            slots, outgoing, _ = self._tiled(origin, specs, pinned=origin == CPU)
+            slots, outgoing, _ = self._tiled(origin, specs, pinned=origin == CPU and not by_ring)
             packing = list(zip(slots, sources, strict=True))
         if landing is not None:
-            return _Parcel(packing, outgoing, landing, [])
+            return _Parcel(packing, outgoing, landing, [], by_ring)
         # Small downloads are pinned, so that they all run at once. A large one would pin as much as it is large.
         if alone and targets[0].spec.lies_like(specs[0]) and (large or destination != CPU):
-            return _Parcel(packing, outgoing, targets[0].span, [])
+            return _Parcel(packing, outgoing, targets[0].span, [], by_ring)
         slots, incoming, _ = self._tiled(destination, specs, pinned=destination == CPU and not large)
-        return _Parcel(packing, outgoing, incoming, list(zip(targets, slots, strict=True)))
+        return _Parcel(packing, outgoing, incoming, list(zip(targets, slots, strict=True)), by_ring)
 
     def _schedule(self, local: list[tuple[Region, Region]], parcels: list[_Parcel], ends_on: Role) -> None:
         builder = self.builder
         self._copy([*(pair for p in parcels if builder.device_of(p.outgoing) != CPU for pair in p.packing), *local])
-        for packing, outgoing, incoming, _ in parcels:
+        ring = self._ring() if any(parcel.by_ring for parcel in parcels) else iter(())
+        for packing, outgoing, incoming, _, by_ring in parcels:
             origin, destination = builder.device_of(outgoing), builder.device_of(incoming)
             if origin == CPU:  # each upload starts while the host stages the next
                 self._copy(packing)
-            whole = builder.is_direct(origin, destination)
+            whole = builder.is_direct(origin, destination) and not by_ring
             for bounds in [(0, outgoing.nbytes)] if whole else chunks(outgoing.nbytes, builder.chunk):
-                builder.send([incoming.part(*bounds)], outgoing.part(*bounds))
+                piece = outgoing.part(*bounds)
+                if by_ring:
+                    slot = next(ring).part(0, piece.nbytes)
+                    builder.pack(slot, [(0, piece)])
+                    piece = slot
+                builder.send([incoming.part(*bounds)], piece)
         downloads = [parcel.incoming for parcel in parcels if builder.device_of(parcel.incoming) == CPU]
         builder.give_back(downloads)
         self._copy([pair for parcel in parcels for pair in parcel.unpacking], ends_on)
         builder.give_back((r.span for r in self.regions if builder.device_of(r) != CPU), ends_on)
+
+    def _ring(self) -> Iterator[Span]:
+        """Slots of pinned memory, in turn. To fill one again, the host waits for the upload that has read it."""
+        whole = self.allocate(CPU, byte_spec(PINNED_BYTES), pinned=True).span
+        return itertools.cycle(whole.part(*bounds) for bounds in chunks(PINNED_BYTES, self.builder.chunk))
 
     def _copy(self, pairs: list[tuple[Region, Region]], role: Role = "current") -> None:
         """One launch for each device."""

@@ -1,6 +1,7 @@
 """Many tensors over many links at once. The copies are ordered with the current streams of both sides.
 
-The host waits only for what ends on the CPU, and for the upload of a large tensor that is pinned already.
+The host waits only for what ends on the CPU, for the upload of a large tensor that is pinned already, and for room in
+the ring that very large uploads pass through.
 """
 
 from __future__ import annotations

@@ -17,6 +17,9 @@ from . import streams
 from .steps import Link
 
 _PROBE_WORDS = 1031
+# How enabling a peer fails although it was reported to be in reach. On PCIe a GPU can have eight peers, and a
+# consumer card may be unable to map another's memory.
+_REFUSALS = ("peer mapping resources exhausted", "mapping of buffer object failed", "peer access is not supported")
 
 
 @functools.cache
@@ -30,7 +33,7 @@ def probe(source: torch.device, target: torch.device) -> Literal["peer", "absent
     try:
         arrived.copy_(sent)
     except RuntimeError as error:
-        if "peer mapping resources exhausted" not in str(error):  # on PCIe, a GPU can have eight peers
+        if not any(text in str(error) for text in _REFUSALS):
             raise
         return "absent"
     if torch.equal(arrived.cpu(), pattern):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import _torch, sharded, tree
+from .. import _torch, forks, sharded, tree
 from .._torch.noise import constant_noise
 from ..call.pipeline import Pipeline
 from ..devices import CPU
@@ -46,13 +46,21 @@ class Call(NamedTuple):
 class Trial:
     """Runs one call again and again. With `options` on other devices than the module's, the copies move there."""
 
-    def __init__(self, module: nn.Module, home: torch.device, options: Options, call: Call, evaluate: bool = False):
+    def __init__(
+        self,
+        module: nn.Module,
+        home: torch.device,
+        options: Options,
+        call: Call,
+        evaluate: bool = False,
+        tolerance: Tolerance | None = None,
+    ) -> None:
         """`evaluate` puts all but BatchNorm in eval mode."""
         self.module, self.options, self.call, self._evaluate = module, options, call, evaluate
-        self._snapshot = ModuleSnapshot(module, home)
+        self.snapshot = ModuleSnapshot(module, home)
         self.signature = signature_of(module, call.method)
         self.arguments = Arguments(call.args, call.kwargs, self.signature, options, cut=False)
-        self.tolerance = Tolerance(self._snapshot.tensors, home)
+        self.tolerance = tolerance or Tolerance.of_weights(self.snapshot.tensors, home)
         self.has_batchnorm = any(isinstance(layer, _torch.BatchNorm) and layer.training for layer in module.modules())
         members = [value for _, value in self.arguments.passed] + [
             v for m in module.modules() for v in vars(m).values()
@@ -66,6 +74,11 @@ class Trial:
         self._twice = bool(self.expected.scratch)
         if is_outdated or self._twice:
             self.expected = self.run_bare()
+
+    def like(self, module: nn.Module, call: Call, rounding: torch.dtype | None = None) -> Trial:
+        """This trial of another module and call. `rounding` is the dtype that sets its limits, if its own do not."""
+        tolerance = None if rounding is None else Tolerance([rounding])
+        return Trial(module, self.snapshot.home, self.options, call, self._evaluate, tolerance)
 
     def run_bare(self, traced: Traced = "nothing", call: Call | None = None, rows: int | None = None) -> Outcome:
         """With `rows`, only that many of each output's first rows count."""
@@ -83,25 +96,25 @@ class Trial:
     def faults(self, outcome: Outcome) -> list[Difference]:
         return [difference for difference in self.differences(outcome) if difference.words]
 
-    @functools.cached_property
+    @forks.cached_property
     def bare_calls(self) -> list[list[Visit]]:
         """The bare module's own inputs and output, at each call."""
         return self.run_bare("root").trace.calls("")
 
-    @functools.cached_property
+    @forks.cached_property
     def is_repeatable(self) -> bool:
         """Whether the bare module gives the same again, from other random numbers."""
         with self._random_state_kept():
             return not any(self.faults(self._run(None)) for _ in range(3 if self.draws else 1))
 
-    @functools.cached_property
+    @forks.cached_property
     def on_cpu(self) -> Trial | None:
         """The same on CPU lanes, where an index out of range ends no CUDA context. None if it cannot run there."""
         if self.options.home == CPU:
             return self
         options = dataclasses.replace(self.options, devices=(CPU,) * len(self.options.devices), output_device=CPU)
         try:
-            return Trial(self.module, self._snapshot.home, options, self.call, self._evaluate)
+            return Trial(self.module, self.snapshot.home, options, self.call, self._evaluate, self.tolerance)
         except Exception:  # noqa: BLE001 - forward may name a GPU, or use a kernel that the CPU lacks
             return None
 
@@ -110,7 +123,7 @@ class Trial:
     ) -> Outcome:
         outcome, findings = Outcome(), FindingLog(quiet=True)
         pipeline = None if options is None else Pipeline(options, findings)
-        with self._settings(), ModuleCopy(self._snapshot, self.options.home) as copy:
+        with self._settings(), ModuleCopy(self.snapshot, self.options.home) as copy:
             self._prepare(copy.module)
             watched = {"nothing": [], "root": [("", copy.module)], "all": copy.module.named_modules()}[traced]
             forward = functools.partial(self._forward, copy, pipeline, call or self.call)
@@ -155,7 +168,7 @@ class Trial:
 
     def _forward(self, copy: ModuleCopy, pipeline: Pipeline | None, call: Call) -> Any:
         home = self.options.home
-        copied = functools.partial(_copied, device=None if home == self._snapshot.home else home)
+        copied = functools.partial(_copied, device=None if home == self.snapshot.home else home)
         args, kwargs = tree.map_leaves((call.args, dict(call.kwargs)), copied, "The input")
         with self._noise():
             if pipeline is not None:
@@ -182,15 +195,15 @@ class Trial:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", DpfastWarning)  # of a wrapper inside the module
-            if self._snapshot.compiled:  # each run has new modules, and would compile anew
+            if self.snapshot.compiled:  # each run has new modules, and would compile anew
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if self.options.home != self._snapshot.home and torch.is_autocast_enabled("cuda"):
+            if self.options.home != self.snapshot.home and torch.is_autocast_enabled("cuda"):
                 stack.enter_context(torch.autocast("cpu", torch.get_autocast_dtype("cuda")))
             yield
 
     @contextlib.contextmanager
     def _random_state_kept(self) -> Iterator[RandomState]:
-        state = RandomState((self._snapshot.home, *self.options.devices))
+        state = RandomState((self.snapshot.home, *self.options.devices))
         try:
             yield state
         finally:

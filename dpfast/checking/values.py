@@ -18,25 +18,24 @@ from ..tree import Kind, Node, Path
 
 # Of the largest value. Another cut changes the order of sums and the choice of kernels; a wrong row changes far more.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-_TF32_TOLERANCE = 1e-2
 OUTPUT = Path("output")
 
 
 class Tolerance:
-    """The limits for one module: its least precise weight, or autocast, decides them."""
+    """The limits for a module that computes in these dtypes. The least precise one decides them."""
 
-    def __init__(self, weights: Iterable[Tensor], home: torch.device) -> None:
-        self._dtypes = {weight.dtype for weight in weights if weight.dtype in _TOLERANCES}
-        if torch.is_autocast_enabled(home.type):
-            self._dtypes.add(torch.get_autocast_dtype(home.type))
-        self._tf32 = home.type == "cuda" and torch.backends.cudnn.enabled
+    def __init__(self, dtypes: Iterable[torch.dtype]) -> None:
+        self._dtypes = _TOLERANCES.keys() & dtypes
+
+    @classmethod
+    def of_weights(cls, weights: Iterable[Tensor], home: torch.device) -> Tolerance:
+        lowered = [torch.get_autocast_dtype(home.type)] if torch.is_autocast_enabled(home.type) else []
+        return cls([*(weight.dtype for weight in weights), *lowered])
 
     def of(self, dtype: torch.dtype) -> float:
         if not (dtype.is_floating_point or dtype.is_complex):
             return 0.0
-        dtypes = {dtype.to_real(), *self._dtypes}
-        tolerance = max(_TOLERANCES.get(own, 1e-1) for own in dtypes)
-        return max(tolerance, _TF32_TOLERANCE if self._tf32 and torch.float32 in dtypes else 0.0)
+        return max(_TOLERANCES.get(own, 1e-1) for own in {dtype.to_real(), *self._dtypes})
 
     def accepts(self, got: Tensor, wanted: Tensor) -> bool:
         limit = self.of(wanted.dtype) or 1e-12  # a mean of equal integers may be rounded

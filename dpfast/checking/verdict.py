@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..inputs import signature_of, with_rnn_axes
 from ..options import Options
 from ..wrapper import FastDataParallel
 from .causes import explain
+from .outcome import Outcome
+from .precision import finer_trials
 from .samples import first_rows
 from .stock import lost_writes, stock_faults
 from .trial import Call, Trial
@@ -98,17 +101,33 @@ def check_call(
         calm = Trial(module, options.home, options, trial.call, evaluate=True)
         if calm.is_repeatable:
             trial, outcome, notes = calm, calm.run({}), [_EVALUATED]
-    difference = max((own.size for own in trial.differences(outcome)), default=0.0)
-    if trial.faults(outcome):
-        finding, mends = explain(trial, outcome)
-        faults = [finding]
-    else:
-        faults, mends, notes = [], {}, notes + outcome.warnings
-    if stock and (
-        wrong := list(dict.fromkeys(stock_faults(module, options, call))) or ([] if faults else lost_writes(trial))
-    ):
-        faults, difference = faults + wrong, float("inf")
-    return Check(not faults, difference, faults + notes, mends)
+    wrong = list(dict.fromkeys(stock_faults(module, options, call))) if stock else []
+    with contextlib.ExitStack() as stack:
+        if trial.faults(outcome):
+            trial, outcome = _with_less_rounding(trial, outcome, stack)
+        difference = max((own.size for own in trial.differences(outcome)), default=0.0)
+        if trial.faults(outcome):
+            finding, mends = explain(trial, outcome)
+            faults = [finding]
+        else:
+            faults, mends, notes = [], {}, notes + outcome.warnings
+        if stock and not faults and not wrong:
+            wrong = lost_writes(trial)
+    return Check(not faults and not wrong, math.inf if wrong else difference, faults + wrong + notes, mends)
+
+
+def _with_less_rounding(trial: Trial, outcome: Outcome, stack: contextlib.ExitStack) -> tuple[Trial, Outcome]:
+    """The most precise trial that can run, which lasts as long as `stack`, and the wrapper's outcome in it."""
+    may_be_rounding = all(math.isfinite(fault.size) for fault in trial.faults(outcome))
+    for making in finer_trials(trial):
+        # Forward may fail in any way on a dtype that it was not written for.
+        with contextlib.suppress(Exception), contextlib.ExitStack() as attempt:
+            finer = attempt.enter_context(making)
+            again = finer.run({})
+            if (again.error is None) == (outcome.error is None) and (may_be_rounding or finer.faults(again)):
+                stack.push(attempt.pop_all())
+                return finer, again
+    return trial, outcome
 
 
 def _options(model: FastDataParallel[Any], method: str, changes: Mapping[str, Any], lanes: int | None) -> Options:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..links import Route, streams
+from ..links.flats import Spec, staging
 from ..links.transfer import Cut, gather_many, materialized, scatter_many
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -93,7 +94,8 @@ def _fused_backward(
         count = sum(map(_count, grads))
         for i, (lane, total) in enumerate(zip(lanes, totals, strict=True)):
             counts = torch.full((1,), count, dtype=torch.int32, device=total.device)
-            results[3 * i] = torch.batch_norm_backward_elemt(*lane, total[0], total[1], counts)
+            weight = None if lane[4] is None else lane[4].to(total.dtype)  # this kernel alone takes no 16-bit one
+            results[3 * i] = torch.batch_norm_backward_elemt(*lane[:4], weight, total[0], total[1], counts)
     return [result if wanted else None for result, wanted in zip(results, needed, strict=True)]
 
 
@@ -131,7 +133,8 @@ def _pooled(inputs: Sequence[Tensor], means: Tensor, variances: Tensor, eps: flo
     """For each lane, the whole batch's mean, inverse standard deviation and unbiased variance, as three rows."""
     total = sum(map(_count, inputs))
     shares = torch.tensor([[_count(x) / total] for x in inputs], dtype=means.dtype, device="cpu")
-    shares = shares.pin_memory().to(means.device, non_blocking=True) if means.is_cuda else shares
+    if means.is_cuda:
+        shares = staging(Spec(shares.dtype, shares.shape, (1, 1))).copy_(shares).to(means.device, non_blocking=True)
     mean = (shares * means).sum(0)
     variance = (shares * (variances + (means - mean).square())).sum(0)
     return _to_each(torch.stack([mean, (variance + eps).rsqrt(), variance * (total / (total - 1))]), inputs, route)

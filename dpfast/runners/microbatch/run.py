@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from .tensors import LaneTensors
 
 _SAMPLE = 4096  # elements of each output
 _MOST_ERROR = 0.01
+_MOST_ERROR_OF_PLANS = 0.05  # under TF32, another order of sums moves a deep network's outputs by about 0.01
 
 # From the lane's tensors and, for a recomputation, the copies to use in place of some objects, by their id.
 Forward = Callable[[list[Tensor], dict[int, Any] | None], ShardOutput]
@@ -58,15 +60,33 @@ class MicroBatch:
             in_doubt = changed or not self._draws.certain or bool(self._tensors.written)
             # A closure may still write to the object whose copy forward reads, so the originals are tried too.
             for keys, copies in itertools.product(self._draws.choices(), (True, False) if changed else (False,)):
-                self._draws.rewind(keys, rewound)
-                if self._attempt(activations, copies, in_doubt, exactly=self._draws.skips_device(keys)):
+                rewind = functools.partial(self._draws.rewind, keys, rewound)
+                attempt = functools.partial(self._attempt, activations, rewind, copies, in_doubt)
+                if self._succeeds(attempt, in_doubt, exactly=self._draws.skips_device(keys)):
                     return self._draws.learn(keys)
         raise RuntimeError(
             "micro_batch ran forward again for backward, and it did not do the same as the first time. "
             f"{self._suspect()} Without micro_batch, forward runs only once."
         )
 
-    def _attempt(self, activations: Activations, copies: bool, in_doubt: bool, exactly: bool) -> bool:
+    def _succeeds(self, attempt: Callable[[], list[Tensor] | None], in_doubt: bool, exactly: bool) -> bool:
+        samples = attempt()
+        if samples is None or not in_doubt:
+            return samples is not None
+        if self._agree(samples, self._samples, 0 if exactly else None):
+            return True
+        # With `benchmark`, each thread times cuDNN's plans for itself, and the first run was on another thread. Such
+        # a gap is the same in one more attempt, while a gap that comes from random numbers is not.
+        tunes = self._stream is not None and torch.backends.cudnn.benchmark
+        if exactly or not tunes or self._tensors.written:
+            return False
+        return self._agree(samples, self._samples, _MOST_ERROR_OF_PLANS) and self._agree(attempt(), samples)
+
+    def _attempt(
+        self, activations: Activations, rewind: Callable[[], None], copies: bool, in_doubt: bool
+    ) -> list[Tensor] | None:
+        """Samples of the outputs, where they are needed. None if forward has taken another path."""
+        rewind()
         made: dict[int, Any] = {}
         for past in self._pasts.values() if copies else ():
             past.as_it_was(self._pasts, made)
@@ -74,22 +94,22 @@ class MicroBatch:
         try:
             output = activations.refill(forward, to_the_end=in_doubt)
         except DivergedError:
-            return False
+            return None
         except (LookupError, AttributeError):
             if copies:
-                return False
+                return None
             raise
-        return output is None or not in_doubt or self._agrees(_samples(output), exactly)
+        return _samples(output) if in_doubt and output is not None else []
 
-    def _agrees(self, samples: list[Tensor], exactly: bool) -> bool:
-        """Kernels that add in no fixed order differ a little from run to run."""
-        if [sample.shape for sample in samples] != [sample.shape for sample in self._samples]:
+    def _agree(self, samples: list[Tensor] | None, earlier: list[Tensor], limit: float | None = None) -> bool:
+        """The default `limit` is for kernels that add in no fixed order, and differ a little from run to run."""
+        if samples is None or [sample.shape for sample in samples] != [sample.shape for sample in earlier]:
             return False
         lowered = [dtype for _, dtype, enabled in self._autocasts if enabled]
-        for new, old in zip(samples, self._samples, strict=True):
+        for new, old in zip(samples, earlier, strict=True):
             eps = max(torch.finfo(dtype).eps for dtype in (old.dtype, *lowered))
             new, old = (t.cpu().to(torch.promote_types(t.dtype, torch.float64)).nan_to_num(0, 0, 0) for t in (new, old))
-            if (new - old).norm() > (0 if exactly else min(eps**0.5, _MOST_ERROR) * old.norm()):
+            if (new - old).norm() > (min(math.sqrt(eps), _MOST_ERROR) if limit is None else limit) * old.norm():
                 return False
         return True
 

@@ -141,11 +141,12 @@ def leaves(tree: Any, path: Path, seen: set[Node] | None = None) -> Iterator[tup
             yield from leaves(child, tree.path(path, key), seen)
 
 
-def nodes(tree: Any) -> Iterator[Node]:
-    if type(tree) is Node:
+def nodes(tree: Any, seen: set[Node] | None = None) -> Iterator[Node]:
+    if type(tree) is Node and tree not in (seen := set() if seen is None else seen):
+        seen.add(tree)
         yield tree
         for child in tree.children:
-            yield from nodes(child)
+            yield from nodes(child, seen)
 
 
 def mapped(tree: Any, function: Callable[[Any], Any], done: dict[int, Any] | None = None) -> Any:

@@ -195,17 +195,19 @@ class Arguments:
 def numbers_of(arguments: Arguments) -> tuple[int, list[Any]]:
     """A hash of the arguments' shapes and constants, and the other objects among them, which all lanes share."""
     shapes = (leaf.value.shape for leaf in arguments.leaves if isinstance(leaf.value, Tensor))
-    values = list(_unslotted(arguments.trees))
+    values = list(_unslotted(arguments.trees, set()))
     constants = repr([value for value in values if type(value) in _CONSTANTS])
     return hash((constants, *shapes)), [value for value in values if type(value) not in _CONSTANTS]
 
 
-def _unslotted(members: Sequence[Any]) -> Iterator[Any]:
+def _unslotted(members: Sequence[Any], seen: set[int]) -> Iterator[Any]:
     for member in members:
         if type(member) in (Node, tuple):
             children = member.children if type(member) is Node else member
             yield len(children)
-            yield from _unslotted(children)
+            if id(member) not in seen:
+                seen.add(id(member))
+                yield from _unslotted(children, seen)
         elif type(member) is not Slot:
             yield member
 

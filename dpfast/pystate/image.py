@@ -116,6 +116,10 @@ class Image:
     def mentions(self, name: str) -> bool:
         return name in self._names
 
+    def tables(self) -> list[str]:
+        """The containers within the code's reach that are keyed by the user's submodules or weights, or by their ids."""
+        return [name for name, attribute in self._keyed if attribute is None or attribute in self._names]
+
     def knows(self, value: Any) -> bool:
         return id(value) in self._seen
 
@@ -156,9 +160,9 @@ class Image:
         seen, stack = set(self._seen), [value]
         while stack:
             own = stack.pop()
+            yield own
             if type(own) in tree.ATOMS and not isinstance(own, tuple):
                 continue
-            yield own
             if id(own) not in seen and not issubclass(type(own), (Tensor, nn.Module, type, types.ModuleType)):
                 seen.add(id(own))
                 stack += _members(own)
@@ -178,9 +182,11 @@ class Image:
         self._queue: collections.deque[tuple[Any, str, bool]] = collections.deque()
         self.generators: list[Any] = []
         self.streams: list[str] = []  # iterators and queues, whose use cannot be undone
-        self.tables: list[str] = []  # containers that know the user's submodules, and would not know their copies
+        self.rosters: list[str] = []  # shared containers of the user's submodules, which would not know their copies
+        self._keyed: list[tuple[str, str | None]] = []  # those keyed by submodules or weights, and their attribute
         if root is not None:
             self._modules = set(map(id, root.modules()))
+            self._members = self._modules.union(map(id, root.parameters()), map(id, root.buffers()))
             self._queue.append((root, "self", True))
             self._drain()  # first, so that things are named by their path from the module
             for space, names in self._globals.values():
@@ -251,9 +257,10 @@ class Image:
             is_mapping = issubclass(type(value), dict)
             members = list(dict.values(value) if is_mapping else value)
             keys = list(value) if is_mapping or isinstance(value, (set, frozenset)) else []
-            known = (key if type(key) is int else id(key) for key in (*keys, *(() if is_own else members)))
-            if not self._modules.isdisjoint(known):
-                self.tables.append(name)
+            if not self._members.isdisjoint(key if type(key) is int else id(key) for key in keys):
+                self._keyed.append((name, name.partition("[")[0].rpartition(".")[2] if is_own else None))
+            if not (is_own or self._modules.isdisjoint(own if type(own) is int else id(own) for own in members)):
+                self.rosters.append(name)
             self._queue += ((member, f"{name}[...]", is_own) for member in members)
 
     def _instance(self, value: Any, name: str) -> None:

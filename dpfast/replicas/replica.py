@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, plan
+from .. import _torch, forks, plan
 from .._torch import BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
 from ..plan import Lane
 from .arrivals import Awaitable, await_weights
@@ -39,7 +39,6 @@ class Replica:
         self._snapshot, self.tensors, self.lane = snapshot, tensors, lane
         swap = self._swap = Swap(lane.device, lane.device == snapshot.home, in_turn)
         self._watched: list[tuple[int, dict[str, Any], dict[str, Any]]] = []
-        self._originals: dict[int, Any] | None = None
         swap.update(zip(map(id, snapshot.tensors), tensors, strict=True))
         self._modules: list[Any] = list(map(object.__new__, map(type, snapshot.modules)))
         for index in snapshot.special:
@@ -126,11 +125,17 @@ class Replica:
 
     def original_of(self, value: Any) -> Any:
         """The reverse of `copy_of`."""
-        if self._originals is None:
-            snapshot, swap = self._snapshot, self._swap
-            known = (*snapshot.modules, *snapshot.tensors, *snapshot.binder.originals.values())
-            self._originals = {id(swap[id(original)]): original for original in known if id(original) in swap}
         return self._originals.get(id(value), value)
+
+    def is_copy(self, key: int) -> bool:
+        """Whether this is the id of an object that stands in for one of the user's."""
+        return key in self._originals and id(self._originals[key]) != key
+
+    @forks.cached_property
+    def _originals(self) -> dict[int, Any]:
+        snapshot, swap = self._snapshot, self._swap
+        known = (*snapshot.modules, *snapshot.tensors, *snapshot.binder.originals.values())
+        return {id(swap[id(original)]): original for original in known if id(original) in swap}
 
     def has_written(self, index: int, name: str) -> bool:
         """Whether forward has assigned or deleted this member of `snapshot.modules[index]`."""

@@ -202,7 +202,7 @@ class Guard:
             writes, layout = image.writes(), None
             if not watch.seen.is_exempt:
                 assigned = _assignments(replica, snapshot, thorough=True)
-                self._judge(watch, replica, given, [*writes, *assigned])
+                self._judge(watch, replica, given, writes, assigned)
                 layout = watch.layout(output[0])
                 if not options.micro_batch:  # whose hooks would run forward again for a saved tensor
                     watch.probe()
@@ -215,16 +215,16 @@ class Guard:
             raise Unproven(watch=False, is_proven=True)
         return output, writes
 
-    def _judge(self, watch: Watch, replica: Replica, given: Given, writes: list[Write]) -> None:
-        for write in writes:
-            if fault := watch.fault_in(write.value):
+    def _judge(self, watch: Watch, replica: Replica, given: Given, writes: list[Write], assigned: list[Write]) -> None:
+        for write, is_shared in (*((own, True) for own in writes), *((own, False) for own in assigned)):
+            if fault := watch.fault_in(write.value, is_shared):
                 raise Stop(f"forward leaves {fault} in {write.name}")
         if reason := self._other_effect(replica, given):
             raise Stop(reason)
         if replica.has_set_up():
             raise Stop("forward adds a hook, or changes a layer's class")
-        if self._image.tables and self._snapshot.hooked:
-            raise Stop(f"{self._image.tables[0]} holds submodules, and would not know the lanes' copies of them")
+        if tables := self._image.tables() + (self._image.rosters if self._snapshot.hooked else []):
+            raise Stop(f"{tables[0]} knows submodules or weights, and would not know the lanes' copies of them")
 
     def _other_effect(self, replica: Replica, given: Given) -> str | None:
         if changed := given.changed(caches=False):

@@ -130,17 +130,21 @@ class Watch:
                     if any(type(tag) is Partial and tag.pool is not Pool.SUM for tag in found):
                         self.seen.stop(f"{type(node).__name__} takes a statistic of the batch")
 
-    def fault_in(self, value: Any) -> str | None:
-        """Why the module cannot keep a value that this lane has left behind."""
+    def fault_in(self, value: Any, is_shared: bool) -> str | None:
+        """Why a value that this lane has left behind cannot be kept. One that `is_shared` is kept just as it is."""
         replica, tags = self._replica, self.seen.tags
         for own in self._image.inside(value):
             if type(own) is Count:
                 return "the batch size"
+            if type(own) is int and replica.is_copy(own):
+                return "the id of a submodule or a weight"
             if issubclass(type(own), Tensor):
                 if tags.of(own) is not None:
                     return "what it has computed from the rows"
                 if issubclass(type(own), nn.Parameter) and not self._is_old(own):
                     return "a new parameter"
+                if is_shared and replica.is_copy(id(own)):
+                    return "a weight"
             elif issubclass(type(own), nn.Module) and not self._image.knows(own):
                 return "a new layer" if replica.original_of(own) is own else "a submodule"
         return None

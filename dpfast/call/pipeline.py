@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -131,11 +130,6 @@ class Pipeline:
             proof.stop = Stop("whole_batch asks for it")
         elif arguments.trees and not arguments.leaves and not arguments.are_numbers:
             proof.stop = Stop("no argument has a tensor to cut")
-        elif hooks := snapshot.backward_hooks:
-            # One that asks for its lane was written for replicas, which only backward would show.
-            proof.is_exempt = any("current_lane" in _code_of(hook).co_names for hook in hooks)
-            if request.modes.grad and not proof.is_exempt:
-                proof.stop = Stop("a module has a backward hook")
         return proof
 
     def _on_replicas(self, request: Request, proof: Proof | None, record: CallRecord) -> Any:
@@ -222,9 +216,3 @@ def _stop_for(error: Exception) -> Stop:
     if isinstance(error, CannotJoinError):
         return Stop(str(error))
     return Stop(f"on replicas it raises {type(error).__name__}{explain.line_of(error)}")
-
-
-def _code_of(hook: Any) -> types.CodeType:
-    hook = getattr(hook, "hook", hook)  # torch wraps those that take a module
-    function = getattr(hook, "func", hook)
-    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", _code_of.__code__)

@@ -17,8 +17,10 @@ from ..once.engine import Steps
 from ..once.outputs import Results
 from ..outputs import SHARDED_FROM
 from ..outputs.messages import noting_joins
+from ..plan import Lane
 from ..pystate.image import Image
 from ..replicas import Weights
+from ..replicas.hooks import all_in_lane
 from ..watch import Journal, Proof, Stop
 from .record import CallRecord, Stopwatch
 from .recovery import is_out_of_memory
@@ -99,6 +101,7 @@ class Unreplicated:
             with record.phase("forward"), request.modes.around_lanes(), contextlib.ExitStack() as stack:
                 for watch in watches:
                     stack.enter_context(watch)
+                stack.enter_context(all_in_lane(snapshot, Lane(0, request.options.home, slice(0, plan.rows))))
                 output = once.run(call, way, weights, journal)
         record.close(plan, watches, results.gathered_bytes)
         self._weights.watch(results.tensors)

@@ -78,10 +78,13 @@ class Arguments:
 
     @property
     def are_numbers(self) -> bool:
-        """Whether there are only numbers, strings, shapes and devices: nothing that could be a batch."""
+        """Whether there are only numbers, shapes, devices and lone strings: nothing that could be a batch."""
+        nodes = [node for _, value in self.opened for node in tree.nodes(value)]
+        for node in nodes:
+            if node.kind is Kind.SEQUENCE and (type(node.source) is not tuple or str in map(type, node.children)):
+                return False
         values = (leaf for _, value in self.opened for _, leaf in tree.leaves(value, Path("")))
-        has_lists = any(isinstance(node.source, list) for _, value in self.opened for node in tree.nodes(value))
-        return not has_lists and all(type(value) in tree.ATOMS or type(value) is torch.device for value in values)
+        return _CONSTANTS.issuperset(map(type, values))
 
     def cached_leaves(self) -> set[int]:
         """The places in `leaves` of those inside key-value caches."""

@@ -117,7 +117,7 @@ class Image:
         return name in self._names
 
     def tables(self) -> list[str]:
-        """The containers within the code's reach that are keyed by the user's submodules or weights, or by their ids."""
+        """The containers in the code's reach that are keyed by the user's submodules or weights, or by their ids."""
         return [name for name, attribute in self._keyed if attribute is None or attribute in self._names]
 
     def knows(self, value: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch, forks, plan
+from .. import _torch, forks
 from .._torch import BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
 from ..plan import Lane
 from .arrivals import Awaitable, await_weights
+from .hooks import in_lane
 from .members import DELETED, member_of, members_of, set_member
 from .snapshot import HOOKS, ModuleSnapshot, traits
 from .swaps import Swap
@@ -54,8 +54,7 @@ class Replica:
                 self._states[index][name] = binding(swap)
         for index in snapshot.hooked:
             for name in (_torch.BACKWARD_PRE_HOOKS, _torch.BACKWARD_HOOKS):
-                hooks = snapshot.states[index][name].items()
-                self._states[index][name] = collections.OrderedDict((key, _in_lane(hook, lane)) for key, hook in hooks)
+                self._states[index][name] = in_lane(snapshot.states[index][name], lane)
         self._start = {(index, name): self._states[index].get(name) for index, name, _ in snapshot.bindings}
         self.module: nn.Module = swap[snapshot.ids[0]]
 
@@ -224,14 +223,3 @@ class _Released:
         if name.startswith("__"):
             raise AttributeError(name)
         return self()
-
-
-def _in_lane(hook: Callable[..., Any], lane: Lane) -> Callable[..., Any]:
-    """Backward hooks run on autograd's threads, which know no lane."""
-
-    @functools.wraps(hook, updated=())
-    def run(*args: Any) -> Any:
-        with plan.inside(lane):
-            return hook(*args)
-
-    return run

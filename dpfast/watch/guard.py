@@ -221,6 +221,8 @@ class Guard:
                 raise Stop(f"forward leaves {fault} in {write.name}")
         if reason := self._other_effect(replica, given):
             raise Stop(reason)
+        if self._snapshot.backward_hooks and torch.is_grad_enabled():
+            raise Stop("a module has a backward hook")
         if replica.has_set_up():
             raise Stop("forward adds a hook, or changes a layer's class")
         if tables := self._image.tables() + (self._image.rosters if self._snapshot.hooked else []):

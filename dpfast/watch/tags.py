@@ -87,6 +87,7 @@ class Memory:
     views: dict[Any, Tag] = dataclasses.field(default_factory=dict)  # by their layout
     is_learnt: bool = False  # its values depend on a parameter
     is_blank: bool = False  # no op has written it
+    parts: list[tuple[range, Memory]] = dataclasses.field(default_factory=list)  # bytes that count as a storage
 
 
 class Tags:
@@ -101,7 +102,18 @@ class Tags:
             return Memory()
         if (memory := self._memories.get(storage)) is None:
             memory = self._memories[storage] = Memory()
+        if memory.parts:
+            start = tensor.storage_offset() * tensor.itemsize
+            return next((part for span, part in memory.parts if start in span), memory)
         return memory
+
+    def set_apart(self, tensor: Tensor) -> None:
+        """Arguments travel together in one block, but a tag on one says nothing of the others."""
+        if (storage := storage_of(tensor)) is not None and tensor.numel():
+            start = tensor.storage_offset()
+            last = start + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            span = range(start * tensor.itemsize, (last + 1) * tensor.itemsize)
+            self._memories.setdefault(storage, Memory()).parts.append((span, Memory()))
 
     def of(self, tensor: Tensor) -> Tag:
         if (known := self._tensors.get(id(tensor))) is not None:

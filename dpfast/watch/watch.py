@@ -58,6 +58,7 @@ class Watch:
         seen, cached = self.seen, arguments.cached_leaves()
         for at, (leaf, value) in enumerate(zip(arguments.leaves, shard.values, strict=True)):
             for tensor in _tensors(value):
+                seen.tags.set_apart(tensor)
                 if at in cached:  # the joiner brings a cache up to date
                     seen.journal.made(tensor)
                 else:

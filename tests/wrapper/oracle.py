@@ -100,5 +100,12 @@ def assert_same_step(model, bare, *args, **kwargs):
     return outputs[0]
 
 
+def why_once(model):
+    """The reasons for which its calls have run once, as one text. It is empty if all ran on replicas."""
+    report = model.report()
+    assert not [finding for finding in report.findings if "alone, since on spread tensors" in finding]
+    return "; ".join(report.ran_once)
+
+
 def between_gpus(trace):
     return sum(n for key, n in trace.counters.items() if key.startswith("bytes") and "host" not in key)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dpfast import DpfastWarning, register_type
-from tests.wrapper.oracle import EXACT, Function, assert_same_step, grads, linear, pair, randn, wrap
+from dpfast import register_type
+from tests.wrapper.oracle import EXACT, Function, assert_same_step, grads, linear, pair, randn, why_once, wrap
 
 
 def test_a_class_with_one_entry_a_row_needs_no_functions():
@@ -20,8 +20,9 @@ def test_a_class_with_one_entry_a_row_needs_no_functions():
 
     model, bare = pair(Function(lambda self, x: type(x)(self.net(x.values), x.masks, x.side), net=linear()))
     x = Special(randn(7, 4), [randn(7) > 0])
-    with pytest.raises(DpfastWarning, match=r"Nothing is cut.*a Special that holds tensors.*register_type"):
-        model(x)
+    assert_close(model(x).values, bare(x).values, **EXACT)
+    assert why_once(model)
+    model = wrap(model.module)
     assert register_type(Padded) is Padded
     got = model(x)
     assert (type(got), got.side, model.report().rows) == (Special, "left", [2, 2, 2, 1])
@@ -60,7 +61,7 @@ def test_a_class_is_cut_and_joined_by_its_own_functions(options):
     assert_close(*results, **EXACT)
 
 
-def test_a_class_without_a_cut_goes_whole_and_one_without_a_join_is_refused():
+def test_a_class_without_a_cut_goes_whole_and_one_without_a_join_runs_once():
     class Table:
         def __init__(self, values):
             self.values = values
@@ -69,8 +70,9 @@ def test_a_class_without_a_cut_goes_whole_and_one_without_a_join_is_refused():
     register_type(Table, join=lambda parts: parts[0])
     assert_same_step(*pair(Function(lambda _, x, table: x @ table.values.T)), x, table)
     register_type(Table, rows=lambda table: len(table.values), cut=lambda table, rows: Table(table.values[rows]))
+    assert_close(wrap(Function(lambda _, table: Table(table.values * 2)))(table).values, table.values * 2)
     with pytest.raises(TypeError, match="output is a Table, and dpfast has no way to join"):
-        wrap(Function(lambda _, table: table))(table)
+        wrap(Function(lambda _, table: table), legacy=True)(table)
 
 
 @pytest.mark.parametrize(

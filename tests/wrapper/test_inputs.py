@@ -12,9 +12,20 @@ from torch.nn.utils import rnn
 from torch.testing import assert_close
 
 import dpfast
-from dpfast import DpfastWarning
 from tests import vgpu
-from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, linear, mlp, pair, randn, stock, wrap
+from tests.wrapper.oracle import (
+    EXACT,
+    HOME,
+    Function,
+    assert_same_step,
+    linear,
+    mlp,
+    pair,
+    randn,
+    stock,
+    why_once,
+    wrap,
+)
 
 
 class Add(nn.Module):
@@ -34,11 +45,13 @@ def test_a_one_row_tensor_goes_whole_and_its_gradient_is_summed():
     assert_close(*(torch.autograd.grad(net(x, y).square().sum(), y) for net in (model, bare)), **EXACT)
 
 
-def test_a_table_without_a_batch_axis_is_named_with_its_fix():
+def test_a_table_without_a_batch_axis_goes_whole():
     model, bare = pair(Add(), 8)
     x, y = randn(1024, 3, 2, 2), randn(3, 2, 2)
+    assert_same_step(model, bare, x, y)
+    assert not why_once(model)
     with pytest.raises(ValueError, match=r'x has 1024 rows but y has 3.*in_dims=\{"y": None\}'):
-        model(x, y)
+        wrap(model.module, 8, in_dims=(0, 0))(x, y)
     for in_dims in ({"y": None}, (0, None)):
         assert_same_step(wrap(model.module, 8, in_dims=in_dims), bare, x, y)
         assert_same_step(wrap(model.module, 8, in_dims=in_dims), bare, y=y, x=x)
@@ -53,23 +66,24 @@ def test_small_batches_beside_keywords_scalars_and_one_row(rows, options):
     assert_same_step(model, bare, randn(rows, 3), randn(1, 3), factor=randn(()))
 
 
-def test_unequal_sizes_with_equal_parts_are_cut_as_before_with_one_warning():
-    module = Function(lambda _, images, table: images @ table.T)
+@pytest.mark.parametrize("size", [20, 48])
+@pytest.mark.parametrize("options", [{}, {"balance": "even"}, {"in_dims": {1: None}}])
+def test_each_row_meets_all_of_a_table(size, options):
+    model, bare = pair(Function(lambda _, images, table: images @ table.T), **options)
+    assert_same_step(model, bare, randn(48, 3), randn(size, 3))
+    assert not ("in_dims" in options and why_once(model))
+
+
+def test_legacy_cuts_a_table_as_nn_data_parallel_does():
     images, table = randn(48, 3), randn(20, 3)
-    model = wrap(module)
-    with pytest.warns(DpfastWarning, match=r"args\[1\] has 20.*in_dims=\{1: None\}"):
-        model(images, table)
     expected = torch.cat([a @ b.T for a, b in zip(images.chunk(4), table.chunk(4), strict=True)])
-    assert_close(model(images, table), expected)
-    assert_close(wrap(module, in_dims={1: None})(images, table), images @ table.T)
-    with pytest.raises(ValueError, match="cannot be cut at the same rows"):
-        wrap(module, balance="even")(images, table)
+    assert_close(wrap(Function(lambda _, images, table: images @ table.T), legacy=True)(images, table), expected)
 
 
-def test_a_table_as_long_as_the_batch_is_reported():
-    model = wrap(Function(lambda _, images, table: images @ table.T))
-    model(randn(8, 3), randn(8, 3))
-    assert any("in_dims={1: None}" in finding for finding in model.report().findings)
+def test_two_batches_of_unequal_sizes_are_each_cut():
+    model, bare = pair(Function(lambda self, a, b: (self.net(a), self.net(b)), net=linear()))
+    assert_same_step(model, bare, randn(48, 4), randn(20, 4))
+    assert not why_once(model)
 
 
 def test_the_trainers_column_gives_each_lane_one_row():
@@ -128,21 +142,18 @@ def test_in_dims_reaches_inside_containers_and_gives_each_argument_an_axis():
 
 
 @pytest.mark.parametrize("make", [list, tuple, np.array])
-def test_a_list_as_long_as_the_batch_warns_and_items_cuts_it(make):
+@pytest.mark.parametrize("in_dims", [None, (0, "items")])
+def test_a_list_as_long_as_the_batch(make, in_dims):
     module = Function(lambda _, x, lengths: torch.stack([row[:n].sum() for row, n in zip(x, lengths, strict=False)]))
-    x, lengths = randn(5, 4), make([1, 4, 2, 3, 2])
-    with pytest.warns(DpfastWarning, match=r'in_dims=\{1: "items"\}'):
-        wrap(module, 2)(x, lengths)
-    assert_same_step(*pair(module, 2, in_dims=(0, "items")), x, lengths)
+    assert_same_step(*pair(module, 2, in_dims=in_dims), randn(5, 4), make([1, 4, 2, 3, 2]))
 
 
-def test_an_opaque_object_of_tensors_warns():
+def test_an_opaque_object_of_tensors():
     class Batch:
         def __init__(self):
             self.y = randn(4)
 
-    with pytest.warns(DpfastWarning, match="Batch that holds tensors"):
-        wrap(Function(lambda _, x, batch: x), 2)(randn(4), Batch())
+    assert_same_step(*pair(Function(lambda _, x, batch: x * batch.y), 2), randn(4), Batch())
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch": 1}])
@@ -157,8 +168,7 @@ def test_lists_of_samples(options):
     module = Function(forward, net=linear(3))
     images = [randn(3, 2 + i, 4) for i in range(4)]
     targets = [{"boxes": randn(3, 4), "name": str(i)} for i in range(4)]
-    with pytest.warns(DpfastWarning, match='list of images.*"items"'), pytest.raises(RuntimeError):
-        wrap(module, 3)(images, targets)
+    assert_same_step(*pair(module, 3), images, targets)
     targets[1]["boxes"] = randn(0, 4)
     output = assert_same_step(*pair(module, 2, in_dims=("items", "items"), **options), images, targets)
     assert [entry["name"] for entry in output] == list("0123")
@@ -177,10 +187,8 @@ class Packing(nn.Module):
 @pytest.mark.cuda
 def test_lengths_stay_on_the_host_and_outputs_are_padded():
     x, lengths = randn(5, 6, 3), torch.tensor([2, 3, 6, 1, 1])
-    with pytest.raises(RuntimeError, match=r'in_dims=\{"lengths": "host"\}'):
-        wrap(Packing(), 3)(x, lengths)
-    with pytest.raises(ValueError, match=r"output\[0\] has shapes .* pad_value"):
-        wrap(Packing(), 3, in_dims={"lengths": "host"})(x, lengths)
+    assert_same_step(*pair(Packing(), 3), x, lengths)
+    assert_same_step(*pair(Packing(), 3, in_dims={"lengths": "host"}), x, lengths)
     assert_same_step(*pair(Packing(), 3, in_dims={"lengths": "host"}, pad_value=0), x, lengths)
     assert_same_step(*pair(Packing(), 1, in_dims={"lengths": "host"}), x, lengths)
 
@@ -219,7 +227,7 @@ def test_forward_may_write_to_its_input_in_any_mode(mode):
 
 
 def test_one_tensor_passed_twice_stays_one():
-    assert wrap(Function(lambda _, a, b: a is b), 2)(*[randn(4)] * 2) == [True, True]
+    assert wrap(Function(lambda _, a, b: a is b), 2)(*[randn(4)] * 2) is True
 
 
 def test_calls_without_a_batch():
@@ -275,7 +283,7 @@ def test_a_discriminator_takes_a_generators_images_where_they_are():
 
 
 def test_the_default_cut_is_nn_data_parallels():
-    module = Function(lambda _, x: x - x.mean())
+    module = nn.BatchNorm1d(1).to(HOME, torch.float64)
     for rows in range(4, 14):
-        x = randn(rows, 2)
+        x = randn(rows, 1, 2)
         assert_close(wrap(module)(x), stock(module, 4)(x))

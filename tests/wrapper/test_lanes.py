@@ -55,6 +55,7 @@ def test_lanes_take_on_the_callers_modes(dtype):
     variable = contextvars.ContextVar("variable")
 
     def forward(self, x):
+        assert dpfast.current_lane()
         return self.net(x).dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), variable.get()
 
     model, x = wrap(Function(forward, net=linear().float())), torch.randn(8, 4)

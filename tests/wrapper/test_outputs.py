@@ -5,10 +5,21 @@ from torch import nn
 from torch.testing import assert_close
 
 import dpfast
-from dpfast import DpfastWarning
 from tests import vgpu
 from tests.machine import lanes
-from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
+from tests.wrapper.oracle import (
+    EXACT,
+    HOME,
+    Function,
+    assert_same_step,
+    grads,
+    linear,
+    mlp,
+    pair,
+    randn,
+    why_once,
+    wrap,
+)
 
 DISTRIBUTIONS = {
     "normal": lambda y: D.Normal(y, 2.0),
@@ -34,23 +45,29 @@ def test_a_distribution_covers_the_whole_batch(kind):
     assert_close(grads(model), grads(bare), **EXACT)
 
 
-def test_other_objects_are_served_by_pytree_registration():
+def test_other_objects_run_once_until_they_are_registered():
     class Box:
         def __init__(self, value):
             self.value = value
 
     model, x = wrap(Function(lambda _, x: Box(x * 2))), randn(8)
-    with pytest.raises(TypeError, match=r"Box that holds tensors.*register_pytree_node"):
-        model(x)
-    torch.utils._pytree.register_pytree_node(Box, lambda box: ([box.value], None), lambda values, _: Box(*values))
     assert_close(model(x).value, x * 2)
+    assert why_once(model)
+    torch.utils._pytree.register_pytree_node(Box, lambda box: ([box.value], None), lambda values, _: Box(*values))
+    model = wrap(model.module)
+    assert_close(model(x).value, x * 2)
+    assert not why_once(model)
 
 
-def test_python_values_come_back_as_a_list_by_lane():
-    module = Function(
-        lambda _, x: {"rows": len(x), "name": "net", "nothing": None, "labels": [str(v) for v in x.tolist()]}
-    )
+def test_python_values_are_one_devices_unless_forward_was_written_for_lanes():
+    def forward(self, x):
+        if self.asks:
+            self.asks()
+        return {"rows": len(x), "name": "net", "nothing": None, "labels": [str(v) for v in x.tolist()]}
+
     x = torch.arange(5)
+    assert wrap(Function(forward, asks=None), 2)(x) == {"rows": 5, "name": "net", "nothing": None, "labels": [*"01234"]}
+    module = Function(forward, asks=dpfast.current_lane)
     assert wrap(module, 2)(x) == {"rows": [3, 2], "name": ["net", "net"], "nothing": None, "labels": list("01234")}
     assert wrap(module, 2, scalars="sum", out_dims={"name": None})(x)["rows"] == 5
     assert wrap(module, 2, out_dims={"name": None})(x)["name"] == "net"
@@ -82,12 +99,16 @@ def test_out_dims_follows_the_outputs_structure():
         wrap(module, out_dims={"steps": 1, "rest": (0,)})(randn(7, 4))
 
 
-def test_a_wrong_output_axis_is_named():
-    model = wrap(Function(lambda _, x: x.T), 2)
+@pytest.mark.parametrize("shape", [(5, 7), (4, 7), (4, 2)])
+def test_an_output_is_joined_on_the_axis_that_has_its_rows(shape):
+    model, bare = pair(Function(lambda _, x: x.T), 2)
+    assert_same_step(model, bare, randn(*shape))
+    assert not why_once(model)
+
+
+def test_with_legacy_a_wrong_output_axis_is_named():
     with pytest.raises(ValueError, match="out_dims=1"):
-        model(randn(5, 7))
-    with pytest.warns(DpfastWarning, match="out_dims=1"):
-        model(randn(4, 7))
+        wrap(Function(lambda _, x: x.T), 2, legacy=True)(randn(5, 7))
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
@@ -143,7 +164,11 @@ def test_outputs_that_nobody_reads_never_move():
 
 
 def test_a_sharded_output_never_aliases_a_weight():
-    model = wrap(Function(lambda self, x: self.table[: len(x)], table=nn.Parameter(randn(2, 3))), 2, outputs="sharded")
+    model = wrap(
+        Function(lambda self, x: self.table[: dpfast.current_lane().size], table=nn.Parameter(randn(2, 3))),
+        2,
+        outputs="sharded",
+    )
     with torch.no_grad():
         expected = model.module.table.repeat(2, 1)
         output = model(randn(4))

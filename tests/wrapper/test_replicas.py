@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import dpfast
 from tests.machine import lanes
-from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, linear, mlp, pair, randn, wrap
+from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, linear, mlp, pair, randn, why_once, wrap
 
 TORCHSCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
@@ -121,15 +121,18 @@ def test_a_closure_hands_back_what_it_assigns():
     module = Function(lambda self, x: self.net(x), net=linear(), latest=None)
     module.net.register_forward_hook(lambda _, __, y: setattr(module, "latest", len(y)))
     wrap(module)(randn(7, 4))
+    assert module.latest == 7
+    wrap(module, legacy=True)(randn(7, 4))
     assert module.latest == 1  # the last lane's
 
 
-def test_appends_to_a_shared_list_all_arrive():
+@pytest.mark.parametrize(("legacy", "lengths"), [(False, [8] * 2), (True, [2] * 8)])
+def test_appends_to_a_shared_list_all_arrive(legacy, lengths):
     module = Function(lambda self, x: self.log.append(x) or x, log=[randn(1)])
-    model = wrap(module)
+    model = wrap(module, legacy=legacy)
     for _ in range(2):
         model(randn(8))
-    assert len(module.log) == 9
+    assert [len(entry) for entry in module.log[1:]] == lengths
 
 
 class Extractor(nn.Module):
@@ -173,11 +176,14 @@ def test_an_activation_stored_by_a_hook_reaches_its_own_lane(how):
 @pytest.mark.parametrize(
     "hidden", [lambda net: types.SimpleNamespace(net=net), lambda net: types.SimpleNamespace(net=linear())]
 )
-def test_what_no_binding_reaches_is_named(hidden):
+def test_what_no_binding_reaches_runs_once_or_is_named(hidden):
     module = Function(lambda self, x: self.helper.net(x), net=linear())
     module.helper = hidden(module.net)
+    model, x = wrap(module), randn(8, 4)
+    assert_close(model(x), module(x), **EXACT)
+    assert why_once(model)
     with pytest.raises(RuntimeError, match=r"(?s)same device.*lane 1.*such as helper"):
-        wrap(module)(randn(8, 4))
+        wrap(module, legacy=True)(x)
 
 
 def test_hooks_learn_their_lane_and_rows():
@@ -201,14 +207,30 @@ def test_hooks_learn_their_lane_and_rows():
     assert dpfast.current_lane() is None
 
 
-def test_a_hook_added_in_forward_stays_in_its_lane():
+def test_a_backward_hook_sees_all_rows_once():
+    model, bare = pair(mlp(), 3)
+    x, seen = randn(7, 4), []
+    for net in (model.module, bare):
+        net[1].register_full_backward_hook(lambda _, __, grads: seen.append((grads[0], dpfast.current_lane())))
+    hooks = dict(model.module[1]._backward_hooks)
+    assert_same_step(model, bare, x)
+    (got, lane), (wanted, _) = seen
+    assert_close(got, wanted, **EXACT)
+    assert lane.rows == slice(0, 7)
+    assert model.module[1]._backward_hooks == hooks
+
+
+def test_a_hook_added_in_forward_lasts_as_on_one_device():
     def forward(self, x):
         self.net.register_forward_hook(lambda _, __, output: output + 1)
         return self.net(x)
 
-    model, x = wrap(Function(forward, net=linear())), randn(8, 4)
+    model, bare = pair(Function(forward, net=linear()))
     for _ in range(2):
-        assert_close(model(x), model.module.net(x) + 1)
+        assert_same_step(model, bare, randn(8, 4))
+    model, x = wrap(Function(forward, net=linear()), legacy=True), randn(8, 4)
+    for _ in range(2):
+        assert_close(model(x), model.module.net(x) + 1)  # in no other lane, and in no later call
 
 
 class Scaled(nn.Parameter):

@@ -12,7 +12,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import dpfast
-from dpfast import DpfastWarning
 from tests import vgpu
 from tests.wrapper.oracle import EXACT, HOME, assert_same_step, between_gpus, grads, linear, pair, randn, wrap
 from tests.wrapper.test_balance import MIB, leave_free
@@ -58,11 +57,10 @@ class TimeMajor(nn.Module):
 @pytest.mark.cuda
 def test_a_time_major_gru_that_returns_the_batch_first():
     x = randn(6, 8, 3)
-    assert_same_step(*pair(TimeMajor(), 2, dim=1, out_dims=0), x)
-    with pytest.warns(DpfastWarning, match="out_dims=0"):
-        wrap(TimeMajor(), 2, dim=1)(x)
-    for options in ({}, {"dim": 1}, {"out_dims": 0}):
-        assert dpfast.check(wrap(TimeMajor(), 2, **options), x).findings[0].fix == "Pass dim=1, out_dims=0."
+    for options in ({}, {"dim": 1}, {"out_dims": 0}, {"dim": 1, "out_dims": 0}):
+        model, bare = pair(TimeMajor(), 2, **options)
+        assert_same_step(model, bare, x)
+        assert_close(model.hidden, bare.hidden, **EXACT)
 
 
 def cycle_gan():

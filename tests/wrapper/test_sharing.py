@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dpfast
-from dpfast import DpfastWarning
 from dpfast.replicas.bindings import Binder
 from tests.machine import lanes
 from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, loss_of, mlp, randn, wrap
@@ -50,9 +49,8 @@ def test_a_hook_files_its_results_under_the_users_module(how):
     net[0].register_forward_hook(hooks_keyed_by_module(net, seen)[how])
     wrap(net)(x)
     (key,) = seen
-    assert key is net[0] if "weight" not in how and "helper" not in how else key == net[0]
-    assert key.weight is net[0].weight
-    assert_close(torch.cat([piece.to(HOME) for piece in seen[net[0]]]), expected, **EXACT)
+    assert key is net[0]
+    assert_close(seen[key], [expected], **EXACT)
 
 
 def test_ids_and_weights_as_keys_and_comparisons_with_the_hooks_module():
@@ -66,7 +64,14 @@ def test_ids_and_weights_as_keys_and_comparisons_with_the_hooks_module():
     layer.register_forward_hook(count)
     layer.register_forward_hook(lambda own, _, y: y * 0 if own is layer else None)
     assert_close(wrap(net)(randn(8, 4)), net[2].bias.expand(8, 4))
-    assert (seen[id(layer)], seen[weight], len(seen)) == (4, 4, 2)
+    assert (seen[id(layer)], seen[weight], len(seen)) == (1, 1, 2)
+
+
+@pytest.mark.parametrize("key", [lambda net: net, lambda net: net.weight, id, lambda net: id(net.bias)])
+def test_a_table_that_is_keyed_by_layers_or_weights_is_found(key):
+    module, x = Function(lambda self, x: self.net(x) * self.gains.get(key(self.net), 1), net=linear()), randn(8, 4)
+    module.gains = {key(module.net): 3}
+    assert_close(wrap(module)(x), module.net(x) * 3, **EXACT)
 
 
 def applied(layer, x):
@@ -83,14 +88,14 @@ def test_a_closure_that_passes_a_module_on_computes_with_the_lanes_copy():
     assert_same_step(*twins(make), randn(7, 4))
 
 
-def test_a_hook_that_files_under_the_lanes_copy_is_told():
+def test_a_hook_that_comes_later_is_given_the_users_module():
     net, seen = mlp(), {}
     model = wrap(net)
     for _ in range(3):
         model(randn(8, 4))
     net[2].register_forward_hook(lambda own, _, y: seen.update({own: y}))
-    with pytest.warns(DpfastWarning, match="passing copy of 2"):
-        model(randn(8, 4))
+    output = model(randn(8, 4))
+    assert_close(seen[net[2]], output, **EXACT)
 
 
 @pytest.mark.parametrize("kind", [list, lambda slots: dict(enumerate(slots))])
@@ -221,8 +226,8 @@ def test_replicas_last_until_each_outputs_last_backward(outputs):
 
 def test_a_replica_that_is_used_after_its_call_says_so():
     kept = []
-    module = Function(lambda self, x: kept.append(self) or self.step(x), net=linear())
+    module = Function(lambda self, x: kept.append((self, dpfast.current_lane())) or self.step(x), net=linear())
     module.step = module.net.forward
     wrap(module, 2)(randn(4, 4)).sum().backward()
     with pytest.raises(RuntimeError, match="after its call had ended, when its step"):
-        kept[0](randn(2, 4))
+        kept[0][0](randn(2, 4))

@@ -1,30 +1,15 @@
-"""State that forward writes: as on one device where the lanes agree, and told where they do not."""
+"""State that forward writes ends up as on one device."""
 
-import ast
-import copy
-import re
 import types
-import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-import dpfast
-from dpfast import DpfastWarning
 from tests import vgpu
-from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, linear, mlp, pair, randn, wrap
+from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, linear, mlp, pair, randn, why_once, wrap
 from tests.wrapper.stateful import Around, Average, Codebook, Gain, Memory, Router, assert_same_training
-
-
-def offered(warning):
-    return ast.literal_eval(re.search(r"whole_batch=(\[.*?\])", str(warning.message))[1])
-
-
-def call(model, times):
-    for _ in range(times):
-        model(randn(8, 4))
 
 
 class Clipped(nn.Embedding):
@@ -94,43 +79,40 @@ def losses(self, x):
     return x
 
 
-SPLIT = {
-    "own rows to part.total and part.seen": (lambda: Around(Counts()), ["part"]),
-    "part.peak": (lambda: Around(Function(peak, peak=0.0)), ["part"]),
-    "part.sums": (lambda: Around(Function(histogram, sums=0)), ["part"]),
-    "part.losses, which needs a gradient": (lambda: Around(Function(losses)), ["part"]),
-    "part.codes and part.counts": (lambda: Around(Codebook()), ["part"]),
-    "part.gain": (lambda: Around(Gain()), ["part"]),
-    "part.weight": (lambda: Around(Clipped()), ["part"]),
-    "part.running_mean": (lambda: Around(Average(registered=True)), ["part"]),
-    "running_mean": (lambda: nn.Sequential(linear(), Average(registered=False)), ["1"]),
-    "part.hidden": (lambda: Around(Memory()), ["part"]),
-    "part.table.weight and part.totals": (lambda: Around(Table()), ["part"]),
-    "queue": (Queue, ["enqueue"]),
-    "part.aux, which needs a gradient": (lambda: Around(Router()), ["part"]),
+FROM_ROWS = {
+    "the batch size": lambda: Around(Counts()),
+    "a number": lambda: Around(Function(peak, peak=0.0)),
+    "an array": lambda: Around(Function(histogram, sums=0)),
+    "an object with a gradient": lambda: Around(Function(losses)),
+    "buffers, through .data": lambda: Around(Codebook()),
+    "a parameter": lambda: Around(Gain()),
+    "an embedding's rows": lambda: Around(Clipped()),
+    "an assigned buffer": lambda: Around(Average(registered=True)),
+    "an attribute": lambda: nn.Sequential(linear(), Average(registered=False)),
+    "rows": lambda: Around(Memory()),
+    "a child's weight and a dict's tensor": lambda: Around(Table()),
+    "a queue": Queue,
+    "a loss": lambda: Around(Router()),
 }
 
 
-@pytest.mark.parametrize("names", SPLIT)
-def test_split_state_is_told_once_by_name_with_a_cure_that_works(names):
-    make, cure = SPLIT[names]
-    model = wrap(make())
-    with pytest.warns(DpfastWarning, match=names) as caught:
-        call(model, 5)
-    assert [offered(warning) for warning in caught] == [cure]
-    assert_same_training(*pair(make(), whole_batch=cure), *[(10, 4)] * 3)
+@pytest.mark.parametrize("kind", FROM_ROWS)
+def test_state_that_depends_on_the_rows_is_one_devices_and_the_report_says_why(kind):
+    model, bare = pair(FROM_ROWS[kind]())
+    assert_same_training(model, bare, *[(10, 4)] * 3)
+    assert why_once(model)
 
 
 @pytest.mark.parametrize("options", [{"balance": [0, 1, 1, 1]}, {"micro_batch": 1}, {"balance": [3, 1, 2, 2]}])
-def test_split_state_is_told_however_the_rows_are_cut(options):
-    with pytest.warns(DpfastWarning, match="part.codes"):
-        wrap(Around(Codebook()), **options)(randn(8, 4))
+def test_however_the_rows_are_cut(options):
+    assert_same_training(*pair(Around(Codebook()), **options), (8, 4), (8, 4))
 
 
 class Late(nn.Module):
     def __init__(self, how):
         super().__init__()
         self.how, self.calls, self.enabled = how, 0, False
+        self.net = linear()
         self.register_buffer("peak", randn(()))
 
     def forward(self, x):
@@ -142,23 +124,21 @@ class Late(nn.Module):
                 self.peak = x.max()
             else:
                 (self.peak if self.how == "in place" else self.peak.data).copy_(x.max())
-        return x
+        return self.net(x)
 
 
-@pytest.mark.parametrize(
-    ("how", "delay"), [("in place", 1), ("assigned", 1), ("in training", 1), ("after a warm-up", 3), ("unseen", 59)]
-)
-def test_a_write_that_begins_late_is_told(how, delay):
-    model = wrap(Late(how), 2).eval()
-    call(model, 5)
-    model.train(how == "in training")
-    model.enabled = True
-    with pytest.warns(DpfastWarning, match="peak"):
-        call(model, delay)
+@pytest.mark.parametrize("how", ["in place", "assigned", "in training", "after a warm-up", "through .data"])
+def test_a_write_that_begins_late(how):
+    model, bare = pair(Late(how).eval(), 2)
+    assert_same_training(model, bare, *[(8, 4)] * 5)
+    assert not why_once(model)
+    for net in (model, bare):
+        net.train(how == "in training")
+        net.enabled = True
+    assert_same_training(model, bare, *[(8, 4)] * 3)
 
 
 @pytest.mark.virtual
-@pytest.mark.filterwarnings("ignore::dpfast.DpfastWarning")
 @pytest.mark.parametrize("make", [lambda: mlp(norm=True), lambda: Around(Codebook()), lambda: Around(Memory())])
 def test_steady_steps_do_not_wait_for_the_devices(make):
     model, x = wrap(make()), randn(8, 4)
@@ -188,16 +168,15 @@ class Agreed(nn.Module):
         self.net.weight.data = self.net.weight.data.clamp(-0.3, 0.3)
         if x.shape[1] > self.length:
             self.length, self.wave = x.shape[1], torch.arange(x.shape[1], device=x.device).to(x).cos()[:, None]
-        self.scratch = self.net(x) * self.wave[: x.shape[1]]
-        return self.scratch * self.calls + self.in_place + self.assigned + self.teacher
+        return self.net(x) * self.wave[: x.shape[1]] * self.calls + self.in_place + self.assigned + self.teacher
 
 
 @pytest.mark.parametrize("balance", ["chunk", [0, 1, 1, 1]])
 @pytest.mark.parametrize("training", [True, False])
 def test_what_the_lanes_agree_on_lasts_as_on_one_device(balance, training):
     model, bare = pair(Agreed().train(training), balance=balance)
-    bare.register_forward_hook(lambda module, *_: delattr(module, "scratch"))
     assert_same_training(model, bare, *((7, length, 4) for length in (2, 3, 2, 5, 5, 3)))
+    assert not why_once(model)
 
 
 def test_legacy_loses_assignments_as_nn_data_parallel_does():
@@ -269,12 +248,11 @@ def test_set_up_behind_a_shared_flag_reaches_the_module(balance):
         module = Function(forward, config=types.SimpleNamespace(ready=False))
         module.register_buffer("table", torch.zeros_like(x[0]))
         model = wrap(module, balance=balance)
-        with pytest.warns(DpfastWarning, match="table"):  # the other lanes have used the old one
-            model(x)
+        assert torch.equal(model(x), x)
         assert torch.equal(model(x), x)
 
 
-def test_a_layer_that_forward_creates_is_told():
+def test_a_layer_that_forward_creates_lasts():
     class Grows(nn.Module):
         def forward(self, x):
             if not hasattr(self, "head"):
@@ -282,13 +260,13 @@ def test_a_layer_that_forward_creates_is_told():
             return self.head(x)
 
     model, x = wrap(Grows()), randn(8, 4)
-    with pytest.warns(DpfastWarning, match=r"creates head.*model\.module\(x\)"):
-        model(x)
-    assert_close(model.module(x), model(x))
+    assert_close(model(x), model.module.head(x))
+    assert_close(model(x), model.module.head(x))
+    assert list(model.report().ran_once.values()) == [1]
 
 
-class Sound(nn.Module):
-    """Assigns what differs between lanes, but needs none of it after the call."""
+class Scratch(nn.Module):
+    """Keeps its steps' results on attributes, where the caller may read them."""
 
     def __init__(self):
         super().__init__()
@@ -304,16 +282,14 @@ class Sound(nn.Module):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_scratch_space_raises_no_warning(mode):
-    model = wrap(Sound())
+def test_what_forward_leaves_on_attributes_has_all_rows(mode):
+    model, bare = pair(Scratch())
     with mode():
-        for rows in (8, 7, 8):
-            model(randn(rows, 4))
-    assert any("attention" in finding for finding in model.report().findings)
-    assert model.attention is None
+        assert_same_training(model, bare, (8, 4), (7, 4), (8, 4))
+    assert (model.rows, len(model.attention)) == (8, 8)
 
 
-def test_a_result_left_for_the_caller_is_told():
+def test_a_result_left_for_the_caller():
     class Logs(nn.Module):
         accuracy = None
 
@@ -321,10 +297,9 @@ def test_a_result_left_for_the_caller_is_told():
             self.accuracy = (x > 0).double().mean()
             return x
 
-    module = Logs()
-    module.accuracy = 0.0
-    with pytest.warns(DpfastWarning, match="assigns accuracy.*keeps the old value"):
-        wrap(module)(randn(8, 16))
+    model, x = wrap(Logs()), randn(8, 16)
+    model(x)
+    assert_close(model.accuracy, (x > 0).double().mean(), **EXACT)
 
 
 class OwnNorm(nn.Module):
@@ -338,10 +313,8 @@ class OwnNorm(nn.Module):
 
 
 @pytest.mark.parametrize("balance", ["chunk", [0, 1, 1, 1]])
-@pytest.mark.parametrize(
-    "make", [lambda: nn.BatchNorm1d(4), lambda: nn.InstanceNorm1d(4, track_running_stats=True), OwnNorm]
-)
-def test_running_statistics_are_the_first_lanes_without_a_warning(make, balance):
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(4), OwnNorm])
+def test_batchnorms_running_statistics_are_the_first_lanes(make, balance):
     model, bare = pair(make().to(HOME, torch.float64), balance=balance)
     for _ in range(3):
         x = randn(12, 4, 3)
@@ -349,32 +322,27 @@ def test_running_statistics_are_the_first_lanes_without_a_warning(make, balance)
     assert_close(model.module.state_dict(), bare.state_dict(), **EXACT)
 
 
+def test_instance_norms_running_statistics_are_one_devices():
+    module = nn.InstanceNorm1d(4, affine=True, track_running_stats=True).to(HOME, torch.float64)
+    assert_same_training(*pair(module), *[(12, 4, 3)] * 3)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     "norm", [nn.utils.weight_norm, nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm]
 )
-def test_reparametrised_layers_give_no_finding(norm):
+def test_reparametrised_layers_stay_on_replicas(norm):
     model = wrap(nn.Sequential(*(norm(linear()) for _ in range(20))), 2)
     for mode in (torch.enable_grad, torch.no_grad):
         with mode():
             model(randn(4, 4))
-    assert not [finding for finding in model.report().findings if "weight" in finding]
+    assert not why_once(model)
 
 
-def test_the_names_of_many_writes_cost_one_walk(monkeypatch):
+def test_the_names_of_many_writes_cost_few_walks(monkeypatch):
     walks, named_modules = [], nn.Module.named_modules
     model = wrap(nn.Sequential(*(Memory() for _ in range(30))), 2)
     monkeypatch.setattr(nn.Sequential, "named_modules", lambda *a, **k: walks.append(1) or named_modules(*a, **k))
-    with pytest.warns(DpfastWarning, match=r"0\.hidden.* and 27 more.*whole_batch=\[Memory\]"):
-        model(randn(4, 4))
-    assert len(walks) < 8
-
-
-def test_a_warning_that_is_an_error_leaves_the_wrapper_usable():
-    model, bare = pair(Around(Codebook()))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with pytest.raises(dpfast.DpfastWarning):
-            model(randn(8, 4))
-    bare = copy.deepcopy(model.module)
-    assert_same_step(model.eval(), bare.eval(), randn(8, 4))
+    model(randn(4, 4))
+    assert len(walks) < 30
+    assert "0.hidden" in why_once(model)

@@ -1,4 +1,4 @@
-"""`whole_batch`: parts of the module that run once, on all the rows."""
+"""`whole_batch`: forward runs once, and in the named parts BatchNorm and losses see all rows too."""
 
 import copy
 import gc
@@ -16,7 +16,19 @@ from torch.utils.checkpoint import checkpoint
 
 import dpfast
 from tests.machine import lanes
-from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
+from tests.wrapper.oracle import (
+    EXACT,
+    HOME,
+    Function,
+    assert_same_step,
+    grads,
+    linear,
+    mlp,
+    pair,
+    randn,
+    why_once,
+    wrap,
+)
 from tests.wrapper.stateful import Around, Average, Codebook, Gain, Memory, Router, assert_same_training
 from tests.wrapper.test_replicas import TORCHSCRIPT
 
@@ -55,7 +67,7 @@ def test_a_loss_that_mixes_rows_is_returned_once(name, scalars):
     assert_same_training(*pair(Contrastive(), whole_batch=name, scalars=scalars), (8, 4), (7, 4), (1, 4))
 
 
-def test_a_whole_result_that_a_lane_changes_is_the_lanes_own():
+def test_a_whole_result_may_be_changed_in_place():
     def forward(self, x):
         loss = self.total(x)
         loss += x.sum()
@@ -63,7 +75,7 @@ def test_a_whole_result_that_a_lane_changes_is_the_lanes_own():
 
     x = randn(4)
     model = wrap(Function(forward, total=Function(lambda _, x: x.sum())), whole_batch="total")
-    assert_close(model(x), x + x.sum())
+    assert_close(model(x).mean(), 2 * x.sum())
 
 
 def test_what_a_part_assigns_lasts_with_its_gradient():
@@ -98,7 +110,7 @@ def test_reads_in_the_same_call_see_each_write(balance):
     assert_same_training(model, bare, *[(7, 4)] * 3)
 
 
-def test_a_submodules_other_methods_and_a_lists_members_meet_too():
+def test_a_submodules_other_methods_and_a_lists_members_see_all_rows():
     class Tally(nn.Module):
         total = 0
 
@@ -116,7 +128,7 @@ def test_a_submodules_other_methods_and_a_lists_members_meet_too():
     assert_close([model(x), model(x)], [x * 7, x * 14])
 
 
-def test_a_stored_method_of_a_part_meets_too():
+def test_a_stored_method_of_a_part():
     def make():
         torch.manual_seed(0)
         part = Codebook()
@@ -125,17 +137,29 @@ def test_a_stored_method_of_a_part_meets_too():
     assert_same_training(wrap(make(), whole_batch="part"), make(), (7, 4))
 
 
-def test_inside_another_wrapper_it_is_told():
-    inner = wrap(nn.Sequential(nn.Tanh()), 2, whole_batch="0")
-    with pytest.warns(dpfast.DpfastWarning, match="inside another wrapper"):
-        wrap(nn.Sequential(inner), 2)(randn(4))
+def test_inside_another_wrapper_it_sees_the_outer_batch():
+    norm, x = mlp(norm=True), randn(8, 4)
+    expected = copy.deepcopy(norm)(x)
+    assert_close(wrap(nn.Sequential(wrap(norm, 2, whole_batch="1")), 2)(x), expected, **EXACT)
+
+
+def test_true_names_all_of_forward():
+    model, bare = pair(Function(lambda self, x: self.net(x).square().mean(), net=mlp(norm=True)), whole_batch=True)
+    assert_same_training(model, bare, (7, 4), (8, 4))
+    assert why_once(model) == "whole_batch asks for it"
+
+
+def test_batchnorm_outside_the_part_keeps_each_lanes_statistics():
+    module, x = nn.Sequential(mlp(norm=True), nn.Tanh()), randn(8, 4)
+    expected = torch.cat([module(part) for part in x.chunk(4)])
+    assert_close(wrap(module, whole_batch="1")(x), expected, **EXACT)
 
 
 def test_it_runs_on_the_users_module_with_its_hooks_once():
     model, seen = wrap(Around(nn.Tanh()), whole_batch="part"), []
-    model.part.register_forward_hook(lambda own, _, y: seen.append((own, len(y), y.device, dpfast.current_lane())))
+    model.part.register_forward_hook(lambda own, _, y: seen.append((own, len(y), y.device, dpfast.current_lane().rows)))
     model(randn(7, 4))
-    assert seen == [(model.part, 7, HOME, None)]
+    assert seen == [(model.part, 7, HOME, slice(0, 7))]
 
 
 def centred(_, x, *others, **__):
@@ -201,11 +225,10 @@ def test_a_recurrent_part(packed):
     assert_same_step(*pair(module, whole_batch="gru"), randn(7, 3, 4))
 
 
-def test_one_number_a_lane_is_joined_as_scalars_says():
+@pytest.mark.parametrize("scalars", ["stack", "row_mean"])
+def test_a_mean_that_a_part_is_given_is_the_whole_batchs(scalars):
     module = Function(lambda self, x: x * self.part(x.mean()), part=nn.Tanh())
-    assert_same_step(*pair(module, whole_batch="part", scalars="row_mean"), randn(7, 4).requires_grad_())
-    with pytest.raises(ValueError, match=r'one number for each lane.*scalars="row_mean"'):
-        wrap(module, whole_batch="part")(randn(7, 4))
+    assert_same_step(*pair(module, whole_batch="part", scalars=scalars), randn(7, 4).requires_grad_())
 
 
 def test_with_sync_batchnorm_inside_and_outside_the_part():
@@ -253,30 +276,25 @@ def test_an_unknown_name_is_refused_at_construction(entry, message):
         wrap(Around(Codebook()), whole_batch=[entry])
 
 
-def in_lane(index):
-    return dpfast.current_lane().index == index
-
-
 FAILURES = {
-    "lane 0 has ended, lane 1 is at a": lambda self, x: x if in_lane(0) else self.a(x),
-    "lane 2 has ended": lambda self, x: x if in_lane(2) else self.a(x),
-    "lane 0 is at a, lane 1 is at b": lambda self, x: self.b(x) if in_lane(1) else self.a(x),
-    "a inside a checkpoint": lambda self, x: checkpoint(self.a, x, use_reentrant=False),
-    "b inside a checkpoint": lambda self, x: checkpoint(self.b, x, use_reentrant=True),
-    "division by zero": lambda self, x: 1 / 0 if in_lane(3) else self.a(x),
+    "division by zero": lambda self, x: self.a(x) * (1 / 0),
     "cannot be multiplied": lambda self, x: self.a(x[:, :3]),
-    "differs between the lanes": lambda self, x: self.a(x, in_lane(1)),
-    "cannot join it on axis": lambda self, x: self.a(x[:1, :3] if in_lane(1) else x),
 }
 
 
 @pytest.mark.parametrize("message", FAILURES)
-def test_lanes_that_cannot_meet_raise_and_the_next_call_works(message):
-    model, bare = pair(Function(FAILURES[message], a=linear(), b=linear()), whole_batch=["a", "b"])
-    with pytest.raises((RuntimeError, ValueError, ZeroDivisionError), match=message):
+def test_an_error_reaches_the_caller_and_the_next_call_works(message):
+    model, bare = pair(Function(FAILURES[message], a=linear()), whole_batch="a")
+    with pytest.raises((RuntimeError, ZeroDivisionError), match=message):
         model(randn(8, 4).requires_grad_())
     model.function = bare.function = lambda self, x: self.a(x)
     assert_same_step(model, bare, randn(8, 4))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_part_inside_a_checkpoint(reentrant):
+    module = Function(lambda self, x: checkpoint(self.part, x, use_reentrant=reentrant), part=mlp(norm=True))
+    assert_same_step(*pair(module, whole_batch="part"), randn(8, 4).requires_grad_())
 
 
 def test_a_checkpoint_inside_the_part_or_beside_it():
@@ -293,7 +311,7 @@ def test_a_pickled_wrapper_keeps_the_option():
 
 
 @pytest.mark.cuda
-def test_meetings_hold_no_memory_without_the_collector():
+def test_calls_hold_no_memory_without_the_collector():
     model, sizes = wrap(Around(Codebook()), whole_batch="part"), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     gc.collect()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _thread
 import array
 import collections
+import dataclasses
 import functools
 import gc
 import io
@@ -87,7 +88,7 @@ def layout(cls: type) -> Layout:
 
 def is_opaque(cls: type) -> bool:
     """Whether only the identity of its objects counts."""
-    return str(cls.__module__).startswith(_OPAQUE) and not issubclass(cls, nn.Module)
+    return cls is dataclasses.Field or (str(cls.__module__).startswith(_OPAQUE) and not issubclass(cls, nn.Module))
 
 
 def is_numpys_function(value: Any) -> bool:

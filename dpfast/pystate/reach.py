@@ -27,7 +27,7 @@ from ..replicas import ModuleSnapshot
 from . import kinds
 from .deeds import deed_of, is_platform
 from .guards import MISSING, Guards
-from .lookups import lookups
+from .lookups import Lookups, lookups
 from .refusal import Refusal
 from .trace import Trace
 
@@ -125,7 +125,7 @@ class Reach:
                 self._all_variables(value)
         elif cls is types.FunctionType:
             self._function(value, level)
-        elif kinds.is_opaque(cls) or kinds.is_numpys_function(value):
+        elif kinds.is_opaque(cls) or kinds.is_numpys_function(value) or value is sys.modules:
             pass
         elif issubclass(cls, logging.Logger):
             self.guards.value(f"the level of {name}", kinds.levels, value)
@@ -134,10 +134,6 @@ class Reach:
             self.guards.found(f"{name}.closed", getattr, value, "closed")
         elif read := kinds.generator_reader(value):
             self.generators[name] = read
-        elif value is sys.modules:
-            for key in (*self._trace.own_names, *self._own_modules()):
-                if key in value and not is_platform(key):
-                    self._add(self._entry(value, key, f"the module {key}"), key, level)
         elif self._length(value) > kinds.MAX_MEMBERS:
             self.guards.size(value, name)
             if level:
@@ -302,8 +298,8 @@ class Reach:
                     self._variables(module, found.names, level, nested=True)
                     self._add(module if found.computes else None, name, level)
                     modules.append(module)
-        if "import_module" in found.names:
-            self._add(sys.modules, "sys.modules", level)
+        if "import_module" in found.names or {"sys", "modules"} <= found.names or space.get("modules") is sys.modules:
+            self._any_python_module(found)
         if not found.variables.isdisjoint(("getattr", "hasattr")):  # it may ask for a variable that is yet to come
             for module in modules:
                 for key in found.strings:
@@ -335,8 +331,17 @@ class Reach:
             elif not is_platform(cls.__module__) or (is_named and not callable(value)):
                 self._add(value, name, _NEAR if is_named and not hasattr(cls, "__get__") else _BEYOND)
 
-    def _own_modules(self) -> set[str]:
-        return {space.get("__name__", "") for spaces in self._trace.globals.values() for space in spaces.values()}
+    def _any_python_module(self, found: Lookups) -> None:
+        """For code that finds Python modules by name: the variables that it mentions, in whichever one has them."""
+        names = {name for name in found.names - found.variables if not name.startswith("__")}
+        for title in found.strings:
+            self._entry(sys.modules, title, f"the module {title}")
+        for title, module in list(sys.modules.items()):
+            if not is_platform(title) and (members := kinds.attributes(module)):
+                for key in members.keys() & names:
+                    value, path = self._entry(members, key, f"{title}.{key}"), f"{title}.{key}"
+                    if not issubclass(type(value), types.ModuleType):
+                        self._add(value, path, _FAR if callable(value) else _BEYOND)
 
     def _entry(self, space: Mapping[str, Any], key: str, name: str) -> Any:
         if (id(space), key) in self._entries:

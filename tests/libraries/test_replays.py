@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.wrapper.oracle import HOME
+from tests.wrapper.oracle import HOME, Function
 from tests.wrapper.replays import assert_trains_alike, one_warning, strict
 
 pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("autocast", [False, True])]
@@ -48,6 +48,19 @@ def test_the_mask_that_transformers_builds_only_in_a_capture_is_reported(autocas
 
     with one_warning("ops that an eager call does not"):
         assert_trains_alike(language_model("bert").to(HOME).eval(), loss_of)
+
+
+def test_einops_with_its_cached_recipes(autocast):
+    einops = pytest.importorskip("einops")
+
+    def loss_of(model, step):
+        globals()["_"] = step  # einops has this name, and looks at `sys.modules`, but reads no variable here
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            return model(torch.randn(4, 3, 4)).float().square().mean()
+
+    net = torch.nn.Linear(12, 2, device=HOME)
+    module = Function(lambda self, x: self.net(einops.rearrange(x, "b h w -> b (w h)")), net=net)
+    assert_trains_alike(module, loss_of)
 
 
 @pytest.mark.parametrize(

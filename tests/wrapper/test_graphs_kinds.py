@@ -69,6 +69,7 @@ GUARDED = {
     "attribute put on nn.Module": ("", "getattr(self, 'extra', 1)", "patch(nn.Module, 'extra', 2)"),
     "sys.argv": ("patch(sys, 'argv', ['1'])", "int(sys.argv[0])", "sys.argv[0] = '2'"),
     "sys.modules": ("space.t = 1", "sys.modules['program'].t", "space.t = 2"),
+    "computed Python module": ("space.t = [1]; n = 'program'", "sys.modules[n].t[0]", "space.t[0] = 2"),
     "import_module": ("space.t = 1", "importlib.import_module('program').t", "space.t = 2"),
     "computed variable": ("m = types.ModuleType('m'); m.t1 = 1; n = 1", "getattr(m, f't{n}')", "m.t1 = 2"),
     "a module's __getattr__": ("m = types.ModuleType('m'); v = [1]; m.__getattr__ = lambda _: v[0]", "m.t", "v[0] = 2"),

@@ -46,6 +46,7 @@ _BY_NAME = {
     "urandom": _DRAWS,
     **dict.fromkeys(("now", "utcnow", "today"), _CLOCK),
     **dict.fromkeys(("print", "input", "start_new_thread", "start_joinable_thread", "_cuda_memoryStats"), _OUTSIDE),
+    **dict.fromkeys(("fromfile", "tofile", "from_file"), _OUTSIDE),
     **dict.fromkeys(("register_hook", "register_prehook", "retain_grad"), _HOOKS),
 }
 BY_CODE = {
@@ -62,7 +63,7 @@ _PURE = (
 _PURE_PACKAGES = frozenset(_PURE.split())
 _HARMLESS = frozenset({"fspath", "intern", "exc_info", "exception", "allocate_lock"})
 _OF_LOCKS = frozenset({"acquire", "release", "__enter__", "__exit__"})
-_SEARCHERS = frozenset({"globals", "eval", "exec", "__import__", "_getframe"})
+_SEARCHERS = frozenset({"globals", "eval", "exec", "__import__", "_getframe", "_getframemodulename"})
 
 
 def is_platform(module: object) -> bool:
@@ -75,23 +76,39 @@ def is_library(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
 
 
-def deed_of(function: Any, caller: object) -> Deed | None:
-    """What stands against skipping a function written in C, when code of the module named `caller` calls it."""
-    name, owner, package = function.__name__, function.__self__, _package(function)
+def acts_for_library(frame: types.FrameType | None) -> bool:
+    """Whether a frame runs a library's code, or Python's own on behalf of a library."""
+    while frame is not None and is_platform(module := frame.f_globals.get("__name__")):
+        if is_library(module):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def deed_of(function: Any, frame: types.FrameType | None) -> Deed | None:
+    """What stands against skipping a function written in C, when `frame` calls it, or else C code does."""
+    name, package = function.__name__, _package(function)
     if name in _HARMLESS and package in _PLATFORM:
         return None
     if deed := _BY_NAME.get(name) or _BY_OWNER.get(package):
         return deed
-    if issubclass(type(owner), torch.Generator):
+    if issubclass(type(function.__self__), torch.Generator):
         return _SEEDS
-    if is_library(caller):
+    if acts_for_library(frame):
         return None
+    caller = frame and frame.f_globals.get("__name__")
     if name == "getrecursionlimit" and caller == "inspect":
         return None
     if name in _SEARCHERS and package in ("builtins", "sys"):
         # `namedtuple`, `typing` and their like use these to name what they make.
         return None if is_platform(caller) and caller != "inspect" else _SEARCHES
     return None if package in _PURE_PACKAGES or (package == "_thread" and name in _OF_LOCKS) else _UNKNOWN
+
+
+def may_give_setting(function: Any) -> bool:
+    """Whether it is one of torch's getters. Autocast's are left to the form of a call."""
+    name = function.__name__
+    return name.startswith(("get_", "_get_")) and "autocast" not in name and function.__self__ is torch._C
 
 
 def drawing(generator: str) -> Refusal:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _thread
 import array
 import collections
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -18,7 +19,7 @@ import operator
 import struct
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .deeds import is_library, is_platform
-from .guards import MISSING, Guards
+from .guards import MISSING, Guards, is_constant
 
 MAX_MEMBERS = 4096  # of a container that is checked member by member
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
@@ -163,9 +164,14 @@ def guard_tensor(guards: Guards, tensor: Tensor, name: str) -> None:
             guards.value(name, Tensor.tolist, tensor)
 
 
-def guard_settings(guards: Guards) -> None:
+def guard_settings(guards: Guards, getters: Iterable[Callable[[], Any]] = ()) -> None:
+    """Those that choose among kernels, and those that `getters` give."""
     for name, getter in _torch.backend_flags().items():
         guards.value(f"torch's setting {name}", called, getter)
+    for getter in getters:
+        with contextlib.suppress(TypeError, RuntimeError):  # one that takes arguments tells of those
+            if is_constant(getter()):
+                guards.value(f"the result of torch's {getter.__name__}()", called, getter)
 
 
 def levels(logger: logging.Logger) -> tuple[int, bool, int]:

@@ -2,8 +2,8 @@
 
 A module, and an object that the code reaches by a name that it mentions, is *near*: all its attributes are guarded, and
 it must be of a kind that the walk understands. An object behind another name, such as a trainer that the module points
-back to, is *far*: only the attributes that the code mentions are guarded. Once the code computes a name, all attributes
-of what is near are near too, except those of modules that the computing code never had at hand.
+back to, is *far*: only the attributes that the code mentions are guarded. Code that computes names may read any, so
+what it had at hand is *open*, as are globals and closures: all that lies behind an open object is open, and near.
 """
 
 from __future__ import annotations
@@ -35,9 +35,10 @@ _MAX_GUARDS = 50_000  # beyond those of the modules' own attributes
 _TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
 _HOOKS = (_torch.FORWARD_PRE_HOOKS, _torch.FORWARD_HOOKS, _torch.BACKWARD_PRE_HOOKS, _torch.BACKWARD_HOOKS)
 _OF_FUNCTIONS = ("__name__", "__qualname__", "__doc__", "__closure__", "__globals__", "__defaults__", "__kwdefaults__")
+_NAMESPACES = (type, types.ModuleType)
 _LOOKERS = (getattr, hasattr, vars, dir)
 # What a far object has under a name that the code mentions is guarded like a near one, but need not be understood.
-_FAR, _BEYOND, _NEAR = range(3)
+_FAR, _BEYOND, _NEAR, _OPEN = range(4)
 
 
 class Reach:
@@ -48,7 +49,7 @@ class Reach:
         self.refusal: Refusal | None = None
         self.generators: dict[str, Callable[[], Any]] = {}  # their states count only while forward runs
         self._trace, self._modules = trace, set(snapshot.ids)
-        self._unsearched = self._modules - _searched(snapshot, trace)
+        self._top = _OPEN if trace.computes_names else _NEAR
         self._budget = _MAX_GUARDS + 4 * sum(map(len, snapshot.states))
         self._seen: dict[int, tuple[int, Any]] = {}
         self._entries: set[tuple[int, str]] = set()
@@ -61,18 +62,20 @@ class Reach:
         for code, spaces in list(trace.globals.items()):
             for space in spaces.values():
                 self._globals(code, space)
-        for given in (*trace.classes, *trace.searched):
-            self._add(given, given.__name__, _NEAR)
+        for given in (*trace.classes, *(found for found in trace.searched if not issubclass(type(found), type))):
+            self._add(given, given.__name__, self._top)
         if not trace.own_names.isdisjoint(("environ", "getenv", "expandvars")):
             self._add(os.environ, "os.environ", _NEAR)
         if logging.getLogger.__code__ in trace.globals:
             self._add([logging.root, logging.root.manager.loggerDict], "the loggers", _BEYOND)
         self._drain()
-        kinds.guard_settings(self.guards)
+        kinds.guard_settings(self.guards, trace.getters)
 
     def _add(self, value: Any, name: str, level: int) -> None:
         if type(value) not in tree.ATOMS and value is not MISSING:
-            level = _NEAR if id(value) in self._modules else level
+            level = max(level, _NEAR) if id(value) in self._modules else level
+            if level == _NEAR and (type(value) in self._trace.searched or issubclass(type(value), _NAMESPACES)):
+                level = self._top
             if level > self._seen.get(id(value), (-1,))[0]:
                 self._seen[id(value)] = level, value
                 self._queue.append((value, name, level))
@@ -86,7 +89,7 @@ class Reach:
             is_read = True
         elif key in _torch.MODULE_FIELDS and id(owner) in self._modules:
             is_read = key in trace.own_names
-        elif key in trace.own_names or (trace.computes_names and level == _NEAR and id(owner) not in self._unsearched):
+        elif key in trace.own_names or level == _OPEN:
             is_read = True
         else:  # The platform's own code mentions most common words, but reads large tables only of its own classes.
             is_read = key in trace.names and (self._length(value) <= kinds.MAX_MEMBERS or _is_collection(owner))
@@ -121,7 +124,7 @@ class Reach:
             self._class(value, max(level, _BEYOND))
         elif issubclass(cls, types.ModuleType):
             self._python_module(value, level)
-            if self._trace.computes_names and level == _NEAR:
+            if level == _OPEN:
                 self._all_variables(value)
         elif cls is types.FunctionType:
             self._function(value, level)
@@ -140,7 +143,7 @@ class Reach:
                 self._refuse(_too_large(name))
         else:
             layout = self._layout(value)
-            if level == _NEAR and (not layout.is_understood or (layout.is_array and kinds.holds_objects(value))):
+            if level >= _NEAR and (not layout.is_understood or (layout.is_array and kinds.holds_objects(value))):
                 self._refuse(_not_understood(value, name))
             self._contents(value, name, level)
             self._instance(value, name, level, self._trace.names)
@@ -164,7 +167,7 @@ class Reach:
                 self._add(member, path, level)
         elif issubclass(cls, Tensor):
             kinds.guard_tensor(guards, value, name)
-            if "grad" in self._trace.own_names and level == _NEAR and value.is_leaf:
+            if "grad" in self._trace.own_names and level >= _NEAR and value.is_leaf:
                 self._add(guards.found(f"{name}.grad", getattr, value, "grad"), f"{name}.grad", level)
         elif self._layout(value).is_array:
             guards.value(name, kinds.array_bytes, value)
@@ -183,7 +186,7 @@ class Reach:
 
     def _callee(self, value: Any, name: str, level: int) -> None:
         """Something that C code may call, which the trace does not see."""
-        if level == _NEAR and issubclass(type(value), types.BuiltinFunctionType):
+        if level >= _NEAR and issubclass(type(value), types.BuiltinFunctionType):
             if any(value is looker for looker in _LOOKERS):
                 self._refuse(_not_understood(value, name))
             elif deed := deed_of(value, None):
@@ -219,12 +222,12 @@ class Reach:
             for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 if kinds.is_filled(cell):
                     found = self.guards.found(key, getattr, cell, "cell_contents") if is_own else cell.cell_contents
-                    self._add(found, key, _NEAR if is_own or callable(found) else _FAR)
+                    self._add(found, key, self._top if is_own or callable(found) else _FAR)
         if is_own and (has_run or level):
             keys = own_names.intersection(_OF_FUNCTIONS)
             for key in keys.union(("__code__", "__defaults__", "__kwdefaults__") if has_run else ()):
                 found = self.guards.found(f"{name}.{key}", getattr, function, key)
-                self._add(found, f"{name}.{key}", _NEAR if has_run else level)
+                self._add(found, f"{name}.{key}", self._top if has_run else level)
         if level and (is_own or not own_names.isdisjoint(vars(function))):
             for key, member, path in self._mapping(vars(function), name, name):
                 if key in own_names or not key.startswith("__"):
@@ -276,11 +279,11 @@ class Reach:
             if not key.startswith("__"):
                 self._entry(members, key, f"{title}.{key}")
                 if not issubclass(type(member), types.ModuleType):
-                    self._add(member, f"{title}.{key}", _FAR if callable(member) or key.startswith("_") else _NEAR)
+                    self._add(member, f"{title}.{key}", _FAR if callable(member) or key.startswith("_") else _OPEN)
 
     def _globals(self, code: types.CodeType, space: dict[str, Any]) -> None:
         found, platform = lookups(code), is_platform(space.get("__name__"))
-        level = _FAR if platform else _NEAR
+        level = _FAR if platform else self._top
         modules = []
         for key in found.variables:
             self._variable(space, key, key if platform else f"the global {key}", level, found.names)
@@ -310,7 +313,7 @@ class Reach:
         value = space.get(key, MISSING)
         is_module = issubclass(type(value), types.ModuleType)
         if is_platform(space.get("__name__")):
-            self._platform_entry(space, key, name, level == _NEAR and not is_module and not key.startswith("__"))
+            self._platform_entry(space, key, name, level >= _NEAR and not is_module and not key.startswith("__"))
         else:
             self._entry(space, key, name)
             if not is_module and key not in ("__spec__", "__loader__"):
@@ -329,7 +332,7 @@ class Reach:
             if cls is types.FunctionType or (issubclass(cls, type) and not is_platform(value.__module__)):
                 self._add(value, name, _BEYOND)
             elif not is_platform(cls.__module__) or (is_named and not callable(value)):
-                self._add(value, name, _NEAR if is_named and not hasattr(cls, "__get__") else _BEYOND)
+                self._add(value, name, self._top if is_named and not hasattr(cls, "__get__") else _BEYOND)
 
     def _any_python_module(self, found: Lookups) -> None:
         """For code that finds Python modules by name: the variables that it mentions, in whichever one has them."""
@@ -357,17 +360,6 @@ class Reach:
         self.guards.members(keys, paths)
         self.guards.members(values, paths)
         return list(zip(keys, values, paths, strict=True))
-
-
-def _searched(snapshot: ModuleSnapshot, trace: Trace) -> set[int]:
-    """The modules that code which computes names had at hand, and those inside them."""
-    found: set[int] = set()
-    stack = [module for module in snapshot.modules if type(module) in trace.searched]
-    while stack:
-        if id(module := stack.pop()) not in found:
-            found.add(id(module))
-            stack += module.children()
-    return found
 
 
 def _is_collection(value: Any) -> bool:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import cProfile
+import itertools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
-
 from . import collector
-from .deeds import BY_CODE, deed_of, is_library, is_platform
+from .deeds import BY_CODE, acts_for_library, deed_of, is_library, is_platform, may_give_setting
 from .lookups import lookups
 from .refusal import Refusal
 
 # What these modules do, such as a first import, is no part of forward.
 ASIDES = {"importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "dpfast.runners.graphs.recorder"}
+_MAX_MEMBERS = 64
 
 
 def can_trace() -> bool:
@@ -34,10 +34,15 @@ class Trace:
         self.names = {"__call__"}
         self.own_names: set[str] = set()  # those of code that is not the platform's
         self.classes: set[type] = set()  # of the arguments
-        self.computes_names = False  # whether any code may read attributes that it does not mention
-        self.searched: set[Any] = set()  # the Python modules, and the classes of modules, that such code had at hand
+        self.searched: set[Any] = set()  # the Python modules and classes of objects that code had as it computed names
+        self.getters: set[Callable[[], Any]] = set()  # of torch's settings
         self.size = self.own_size = 0  # the first grows whenever any of these does, the other with the user's code
         self.own_runs = 0  # grows whenever the user's code has run, new or not
+
+    @property
+    def computes_names(self) -> bool:
+        """Whether any code may read attributes that it does not mention."""
+        return bool(self.searched)
 
     def add(self, method: str, classes: set[type]) -> None:
         if method not in self.names or not classes <= self.classes:
@@ -50,6 +55,7 @@ class Trace:
         """Follow this thread. The list gets what stands against a replay."""
         seen: dict[tuple[int, int], tuple[types.CodeType, dict[str, Any], bool]] = {}
         at_hand: set[Any] = set()
+        getters: set[Any] = set()
         objections: list[Refusal] = []
 
         aside: types.FrameType | None = None
@@ -68,10 +74,13 @@ class Trace:
                     known = seen[id(code), id(space)] = code, space, not is_library(module) and lookups(code).computes
                     if deed := BY_CODE.get(code):
                         objections.append(deed.refusal(code.co_name.replace("__init__", "logging")))
-                if known[2]:
+                if known[2] and not acts_for_library(frame):
                     at_hand.update(_searchable([*frame.f_locals.values(), *map(space.get, code.co_names)]))
-            elif event == "c_call" and not objections and (deed := deed_of(function, frame.f_globals.get("__name__"))):
-                objections.append(deed.refusal(function.__name__))
+            elif event == "c_call" and not objections:
+                if deed := deed_of(function, frame):
+                    objections.append(deed.refusal(function.__name__))
+                elif may_give_setting(function):
+                    getters.add(function)
 
         previous = sys.getprofile()
         with collector.paused():
@@ -82,10 +91,11 @@ class Trace:
                 sys.setprofile(previous if callable(previous) else None)
                 if isinstance(previous, cProfile.Profile):
                     previous.enable()
-        for code, space, computes in seen.values():
-            self._learn(code, space, computes)
-        for new in at_hand - self.searched:
-            self.searched.add(new)
+        for code, space, _ in seen.values():
+            self._learn(code, space)
+        if not (at_hand <= self.searched and getters <= self.getters):
+            self.searched |= at_hand
+            self.getters |= getters
             self.size += 1
 
     @contextlib.contextmanager
@@ -96,7 +106,7 @@ class Trace:
         if objections:
             raise objections.pop(0)
 
-    def _learn(self, code: types.CodeType, space: dict[str, Any], computes: bool) -> None:
+    def _learn(self, code: types.CodeType, space: dict[str, Any]) -> None:
         module = str(space.get("__name__"))
         self.own_runs += not is_platform(module)
         if id(space) in self.globals.get(code, ()) or module.partition(".")[0] == "dpfast":
@@ -104,7 +114,6 @@ class Trace:
         self.globals.setdefault(code, {})[id(space)] = space
         names = lookups(code).names
         self.names |= names | {code.co_name}
-        self.computes_names |= computes
         if not is_platform(module):
             self.own_names |= names
             self.own_size += 1
@@ -112,8 +121,13 @@ class Trace:
 
 
 def _searchable(values: list[Any]) -> Iterator[Any]:
+    """Never nothing. Python's own containers would stand for all of their kind, so their members stand for them."""
+    yield object
     for value in values:
-        if issubclass(type(value), nn.Module):
+        if issubclass(type(value), types.ModuleType):
+            yield object if is_platform(vars(value).get("__name__")) else value
+        elif type(value) in (list, tuple, dict):
+            members = itertools.islice(value.values() if type(value) is dict else value, _MAX_MEMBERS)
+            yield from {*map(type, members)} - {list, tuple, dict}
+        else:
             yield type(value)
-        elif issubclass(type(value), types.ModuleType) and not is_platform(vars(value).get("__name__")):
-            yield value

@@ -114,6 +114,11 @@ GUARDED = {
     "masked array": ("a = np.ma.array([1, 1], mask=[0, 1])", "int(a.sum())", "a.mask[1] = False"),
     "array": ("a = array.array('d', [1])", "a[0]", "a[0] = 2"),
     "pattern": ("p = re.compile('a')", "len(p.findall('abb'))", "p = re.compile('b')"),
+    "setting of torch": (
+        "patch(torch.backends.mkldnn, 'enabled', True)",
+        "2 - torch.backends.mkldnn.enabled",
+        "torch.backends.mkldnn.enabled = False",
+    ),
     "gradient": ("t = torch.ones(1); t.grad = t + 0", "t.grad.item()", "t.grad = t + 1"),
     "under a decorator of torch": ("v = [1]; f = torch.no_grad()(lambda: v[0])", "f()", "v[0] = 2"),
 }
@@ -145,6 +150,7 @@ EAGER = {
     ),
     "decimal context": ("c = decimal.getcontext(); patch(c, 'prec', 1)", "decimal.getcontext().prec", "c.prec = 2"),
     "thread": ("t = threading.current_thread(); patch(t, 't', 1)", "threading.current_thread().t", "t.t = 2"),
+    "argument's attribute": ("class D(dict): ...\ngiven = D(a=1); given.t = [1]", "argument.t[0]", "given.t[0] = 2"),
     "seed": ("torch.manual_seed(1)", "torch.initial_seed()", "torch.manual_seed(2)"),
 }
 LIBRARIES = (array, builtins, collections, contextvars, ctypes, dataclasses, decimal, enum, functools, importlib)
@@ -178,7 +184,8 @@ def test_what_cannot_be_checked_is_no_obstacle_where_forward_cannot_reach_it():
         def forward(self, x):
             return x * getattr(self, f"gain{x.dim()}", 1)
 
-    module = nn.Sequential(Inner())
+    config = dataclasses.make_dataclass("Config", ["gain", "jobs"])(2, queue.SimpleQueue())
+    module = Function(lambda self, x: self.inner(x) * self.config.gain, inner=Inner(), config=config)
     module.trainer = Space(iteration=0, config=Space(training=queue.SimpleQueue()), batches=iter(()))
     model = wrap(module, 1, graphs=True)
     for module.trainer.iteration in range(4):

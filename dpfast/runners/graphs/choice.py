@@ -74,7 +74,7 @@ class Graphs:
     def _choose(self, task: Task, modes: Modes) -> EagerRunner | None:
         shop, recalled, self._recalled = self._shop, self._recalled, ()
         _check_call(task, modes)
-        form = call_form(task, modes)
+        form = call_form(task, modes, shop.trace.own_names)
         if self._is_new(form):
             self._last_change = _SHAPES
             shop.trace.add(task.method, argument_classes(task.arguments))

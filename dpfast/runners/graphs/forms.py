@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Set
 from typing import Any
 
 from torch import Tensor
@@ -16,13 +17,14 @@ from ...pystate.refusal import Refusal
 from ..eager import Task
 
 
-def call_form(task: Task, modes: Modes) -> Hashable:
+def call_form(task: Task, modes: Modes, names: Set[str]) -> Hashable:
+    """`names` are those that the user's code mentions."""
     arguments = task.arguments
     for leaf in arguments.of(Delivery.HOST, Delivery.HOST_WHOLE):
         raise Refusal(f"the argument {leaf.path} stays on the CPU")
     cuts = tuple((leaf.delivery, leaf.axis) for leaf in arguments.leaves)
     places: dict[int, int] = {}
-    values = tuple((path.text, _form(value, path.text, places)) for path, value in arguments.opened)
+    values = tuple((path.text, _form(value, path.text, places, names)) for path, value in arguments.opened)
     return task.method, task.plan.sizes, modes.grad, modes.inference, modes.autocasts, cuts, values
 
 
@@ -50,19 +52,31 @@ def tensors_of(opened: Any) -> list[Tensor]:
     return found
 
 
-def _form(value: Any, name: str, places: dict[int, int]) -> Hashable:
+def _form(value: Any, name: str, places: dict[int, int], names: Set[str]) -> Hashable:
     if isinstance(value, Tensor) and _torch.is_strided(value):
+        if value.__dict__ and not names.isdisjoint(value.__dict__):
+            raise _dressed(name, min(names & value.__dict__.keys()))
         place = places.setdefault(id(value), len(places))  # attention tests `query is key`
         return place, value.dtype, value.shape, value.stride(), value.requires_grad
     if type(value) is tree.Node:
-        extras = [item for item in getattr(value.source, "__dict__", {}).items() if is_constant(item)]
-        return type(value.source), repr((value.keys, extras)), *[_form(c, name, places) for c in value.children]  # type: ignore[arg-type]
+        attributes = tree.attributes_of(value.source)
+        for key in names & attributes.keys():
+            is_table = key == "data" and isinstance(value.source, (collections.UserDict, collections.UserList))
+            if not (is_table or is_constant(attributes[key]) or id(attributes[key]) in _members(value)):
+                raise _dressed(name, key)
+        extras = [item for item in attributes.items() if is_constant(item)]
+        children = [_form(child, name, places, names) for child in value.children]
+        return type(value.source), repr((value.keys, extras)), *children  # type: ignore[arg-type]
     if is_constant(value):
         return type(value), repr(value)  # type: ignore[return-value]
     raise Refusal(
         f"the argument {name} has a {type(value).__name__}, which is neither a dense tensor nor a constant",
         "Pass tensors, numbers and strings, or drop the option.",
     )
+
+
+def _dressed(name: str, key: str) -> Refusal:
+    return Refusal(f"the argument {name} carries the attribute {key}", "Pass that as an argument of its own.")
 
 
 def _nodes(value: Any) -> Iterator[tree.Node]:

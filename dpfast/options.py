@@ -28,7 +28,7 @@ class Options:
     pad_value: float | None = None
     outputs: Literal["auto", "gathered", "sharded"] = "auto"
     scalars: Literal["stack", "row_mean", "sum"] = "stack"
-    micro_batch: int | None = None
+    micro_batch: int | Literal["auto"] | None = None
     sync_batchnorm: bool = False
     graphs: bool = False
     peer_access: bool = True
@@ -52,8 +52,9 @@ class Options:
             raise TypeError(f"pad_value must be a number or None, not {self.pad_value!r}.")
         _check_choice("outputs", self.outputs, ("auto", "gathered", "sharded"))
         _check_choice("scalars", self.scalars, ("stack", "row_mean", "sum"))
-        if self.micro_batch is not None and not (_is_int(self.micro_batch) and self.micro_batch > 0):
-            raise ValueError(f"micro_batch must be a number of rows, 1 or more, or None, not {self.micro_batch!r}.")
+        rows: Any = self.micro_batch
+        if not (rows is None or (isinstance(rows, str) and rows == "auto") or (_is_int(rows) and rows > 0)):
+            raise ValueError(f'micro_batch must be a number of rows, 1 or more, or "auto" or None, not {rows!r}.')
         object.__setattr__(self, "whole_batch", _parts(self.whole_batch))
         for name in ("sync_batchnorm", "graphs", "peer_access", "legacy"):
             if not isinstance(getattr(self, name), bool):

@@ -11,12 +11,12 @@ from .. import _torch
 from ..errors import free_frames
 from ..links import streams
 from ..options import Options
-from . import explain
 from .balance import Balance
+from .diagnosis import diagnose, full_device, is_out_of_memory
 
 
 @contextlib.contextmanager
-def recovering(options: Options, balance: Balance) -> Iterator[None]:
+def recovering(options: Options, balance: Balance, *pipelines: object) -> Iterator[None]:
     own, grad = streams.current(options.devices), torch.is_grad_enabled()
     device = _torch.current_device() if options.home.type == "cuda" else None
     try:
@@ -28,13 +28,7 @@ def recovering(options: Options, balance: Balance) -> Iterator[None]:
         raise
     except Exception as error:
         if is_out_of_memory(error):
-            balance.ran_out(explain.full_device(error))
-            explain.explain_out_of_memory(error, options)
+            balance.ran_out(full_device(error))
+            diagnose(error, pipelines)
         free_frames(error)
         raise
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """cuBLAS, cuDNN and the driver take memory outside torch's allocator, and fail with errors of their own."""
-    texts = ("_ALLOC_FAILED", "ALLOCATION_FAILED", "CUDA error: out of memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in texts)

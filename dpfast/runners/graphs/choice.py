@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Hashable
 
@@ -17,7 +18,7 @@ from ...replicas import ModuleSnapshot
 from ..eager import EagerRunner, Task
 from .forms import argument_classes, call_form
 from .ledger import Ledger
-from .runner import ReplayRunner, WatchRunner, Workshop
+from .runner import PlainRunner, ReplayRunner, WatchRunner, Workshop
 from .states import MAX_FORMS, State
 
 _MAX_STATES = 4  # such as training and evaluation, each with an adapter on and off
@@ -53,25 +54,21 @@ class Graphs:
         self._recalled = (state,)
         return state.snapshot if state and not state.refusal and not _torch.under_compiler() else None
 
-    def runner(self, task: Task, modes: Modes) -> EagerRunner | None:
-        """None if the call runs eagerly, like any other."""
+    def runner(self, task: Task, modes: Modes) -> EagerRunner:
         shop = self._shop
         shop.calls += 1
         for shelf in shop.shelves.values():
             shelf.expire(shop.calls)
-        runner, refusal = None, None
         try:
             runner = self._choose(task, modes)
         except Refusal as error:
-            refusal = refusal_for(error)
-        if refusal is not None:
-            shop.ledger.refuse(refusal)
+            runner = PlainRunner(task, modes, functools.partial(shop.ledger.refuse, refusal_for(error)))
         if type(runner) is not ReplayRunner:
             for shelf in shop.shelves.values():
                 shelf.make_room()
         return runner
 
-    def _choose(self, task: Task, modes: Modes) -> EagerRunner | None:
+    def _choose(self, task: Task, modes: Modes) -> EagerRunner:
         shop, recalled, self._recalled = self._shop, self._recalled, ()
         _check_call(task, modes)
         form = call_form(task, modes, shop.trace.own_names)
@@ -81,8 +78,7 @@ class Graphs:
             if self._new_forms > _MAX_NEW_FORMS:
                 raise _restless(_SHAPES)
             if shop.trace.globals:  # a form that comes once is not worth a capture
-                shop.ledger.defer("its arguments had a new form")
-                return None
+                return PlainRunner(task, modes, lambda: shop.ledger.defer("its arguments had a new form"))
         if not shop.trace.globals:
             _check_tracing()
             return WatchRunner(task, modes, shop, None, None)
@@ -94,6 +90,8 @@ class Graphs:
             raise refusal_for(refusal)
         poor = _restless(self._last_change)
         if case.is_clean:
+            if not task.guard.stand_down():
+                return PlainRunner(task, modes, lambda: shop.ledger.defer("it had to be proven right on replicas"))
             return ReplayRunner(task, modes, shop, state, case, poor)
         if not shop.ledger.can_capture:
             raise poor
@@ -152,6 +150,9 @@ def _check_call(task: Task, modes: Modes) -> None:
         raise Refusal("it is compiled by torch.compile")
     if modes.observed or modes.checkpointed:
         raise Refusal("it is called under a checkpoint, saved-tensor hooks or a torch mode")
+    if task.guard.proof is not None and task.guard.proof.meetings:
+        fix = "Compute with masks in place of the branch, and draw for each row."
+        raise Refusal("its lanes must agree on a branch that depends on the batch, or on one random draw", fix)
     if task.arguments.caches:
         raise Refusal("it updates a key-value cache")
     if _torch.has_global_hooks():

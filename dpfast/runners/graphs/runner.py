@@ -1,10 +1,10 @@
-"""The two runners of `graphs=True`: one watches an eager call, and the other captures and replays."""
+"""The runners of `graphs=True`: one just runs a call, one watches it, and one captures and replays."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,17 @@ class Workshop:
     ledger: Ledger
     shelves: dict[int, Shelf] = dataclasses.field(default_factory=dict)  # by lane
     calls: int = 0
+
+
+class PlainRunner(EagerRunner):
+    """`count` enters the call in the ledger, which a try that is undone must not be."""
+
+    def __init__(self, task: Task, modes: Modes, count: Callable[[], None]) -> None:
+        super().__init__(task, modes)
+        self._count = count
+
+    def finish(self) -> None:
+        self._count()
 
 
 class WatchRunner(EagerRunner):

@@ -43,6 +43,7 @@ class LightningStrategy:
         require_members(self, ("_layer_sync",), "lightning")
         self._options = options
         self._parts: SplitSubmodules | None = None
+        self._log: LaneLog | None = None
         self._reports: dict[str, Report] = {}
         self._rows: int | None = None
         self._is_splitting = self._has_warned = False
@@ -75,10 +76,11 @@ class LightningStrategy:
         super().setup(trainer)  # type: ignore[misc]
         synced = {} if self._layer_sync is None else {"sync_batchnorm": True}  # Trainer(sync_batchnorm=True)
         options = self._options | synced | {"device_ids": self.parallel_devices}
-        self._parts = SplitSubmodules(self.lightning_module, options, with_root=True)
+        self._parts = SplitSubmodules(self.lightning_module, options)
+        self._log = LaneLog(self.lightning_module)
 
     def teardown(self) -> None:
-        self._reports, self._parts = self.report(), None  # the lanes' copies go with the wrappers
+        self._reports, self._parts, self._log = self.report(), None, None  # the lanes' copies go with the wrappers
         super().teardown()  # type: ignore[misc]
 
     def report(self) -> dict[str, Report]:
@@ -105,7 +107,7 @@ class LightningStrategy:
 
     def _step(self: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._rows = rows_of((args, kwargs), self._options.get("dim", 0))
-        with self._splitting(), LaneLog(self.lightning_module):
+        with self._splitting(), self._log:
             output = getattr(super(), name)(*args, **kwargs)
         if not (self._parts.wrappers or self._has_warned) and len(self.parallel_devices) > 1:
             self._has_warned = True

@@ -8,36 +8,44 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import once, watch
+from ..once.spread import is_spread
 from ..plan import active_lane
 
 _REDUCTIONS: dict[Any, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
 
 class LaneLog:
-    """Stands in for `module.log` during a step. What the lanes log is logged once at its end, for all their rows."""
+    """Stands in for `module.log` during each step. A forward that logs runs once, and so logs one device's values.
+
+    Where it keeps its replicas all the same, what they log is pooled, and logged at the end of the step.
+    """
 
     def __init__(self, module: Any) -> None:
-        self._module, self._log, self._own = module, module.log, vars(module).get("log")
+        self._module = module
         self._entries: dict[str, list[tuple[int, Any, tuple[Any, ...], dict[str, Any]]]] = {}
 
     def __call__(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         lane = active_lane()
-        if lane is None:
-            self._log(name, value, *args, **kwargs)
-        elif isinstance(value, nn.Module):
+        if lane is None or once.running() is not None:
+            self._log(name, value.full() if is_spread(value) else value, *args, **kwargs)
+            return
+        watch.require_whole_batch("forward calls self.log")
+        if isinstance(value, nn.Module):
             raise TypeError(f"forward logs the metric {name!r}, of which each lane has a copy. Log it in the step.")
-        else:
-            self._entries.setdefault(name, []).append((lane.size, value, args, kwargs))
+        self._entries.setdefault(name, []).append((lane.size, value, args, kwargs))
 
     def __enter__(self) -> None:
+        self._log, self._own = self._module.log, vars(self._module).get("log")
         vars(self._module)["log"] = self
 
     def __exit__(self, error: object, *_: object) -> None:
         del vars(self._module)["log"]
         if self._own is not None:
             vars(self._module)["log"] = self._own
+        logged, self._entries = self._entries, {}
         if error is None:
-            for name, entries in self._entries.items():
+            for name, entries in logged.items():
                 self._log_once(name, *zip(*entries, strict=True))
 
     def _log_once(self, name: str, rows: Any, values: Any, args: Any, kwargs: Any) -> None:

@@ -29,6 +29,10 @@ class Net(nn.Sequential):
     def __init__(self, *middle, classes=3):
         super().__init__(nn.Linear(4, 5), *middle, nn.Tanh(), nn.Linear(5, classes))
 
+
+class Telling(Net):
+    """Asking for its lane keeps it on replicas, with no proof."""
+
     def forward(self, x):
         y, lane = super().forward(x), dpfast.current_lane()
         SEEN.append((lane and lane.index, y.dtype))
@@ -36,12 +40,11 @@ class Net(nn.Sequential):
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, *middle, classes=3):
+    def __init__(self, *middle, classes=3, net=Net):
         super().__init__()
-        self.net, self.precision = Net(*middle, classes=classes), torchmetrics.Precision("multiclass", num_classes=3)
+        self.net, self.precision = net(*middle, classes=classes), torchmetrics.Precision("multiclass", num_classes=3)
 
     def forward(self, x):
-        self.trainer.predicting or self.log_dict({"mean": x.mean()}) or self.log("top", x.max(), reduce_fx="max")
         return self.net(x)
 
     def training_step(self, batch):
@@ -63,9 +66,52 @@ class Classifier(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.5, momentum=0.9)
 
 
-class Adversaries(Classifier):
-    def __init__(self):
+class Logging(Classifier):
+    def forward(self, x):
+        y = self.net(x)
+        self.log_dict({"mean": y.mean(), "least": y.min()})
+        self.log("rows", float(len(x)), reduce_fx="sum", on_epoch=True)
+        return y
+
+
+class LoggingByLane(Classifier):
+    def forward(self, x):
+        dpfast.current_lane()
+        self.log("mean", x.mean())
+        self.log("top", x.max(), reduce_fx="max")
+        return self.net(x)
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+class Head(nn.Linear):
+    def __init__(self, criterion):
+        super().__init__(3, 3)
+        self.criterion = criterion
+
+    def forward(self, x, labels):
+        return self.criterion(super().forward(x), labels)
+
+
+class WithHead(Classifier):
+    """Its second network returns a tuple of losses."""
+
+    def __init__(self, criterion):
         super().__init__()
+        self.head = Head(criterion)
+
+    def training_step(self, batch):
+        losses = self.head(self.net(batch[0]), labels=batch[1])
+        self.log_dict({f"loss {at}": loss.sum() for at, loss in enumerate(losses)})
+        return sum(loss.square().sum() for loss in losses) / 10
+
+
+class Adversaries(Classifier):
+    def __init__(self, *middle):
+        super().__init__(*middle)
         self.automatic_optimization, self.critics = False, nn.ModuleList([nn.Linear(3, 1)])
 
     def training_step(self, batch):
@@ -119,6 +165,21 @@ def trainer_on(lanes, options=None, **settings):
     return lightning.Trainer(accelerator=ACCELERATOR, **{"devices": 1, "max_epochs": 2} | quiet | settings)
 
 
+def run_once(trainer):
+    reports = trainer.strategy.report()
+    assert [finding for report in reports.values() for finding in report.findings if "alone" in finding] == []
+    return {name for name, report in reports.items() if report.ran_once}
+
+
+def compare(one, data, options=None, **settings):
+    many = copy.deepcopy(one)
+    (alone := trainer_on(None, **settings)).fit(one, data)
+    (trainer := trainer_on(LANES, options, **settings)).fit(many, data)
+    assert_close((many.state_dict(), trainer.callback_metrics), (one.state_dict(), alone.callback_metrics))
+    assert all(all(report.rows) for report in trainer.strategy.report().values())
+    return trainer
+
+
 @pytest.mark.parametrize("options", [{}, {"outputs": "sharded", "balance": [3, 1, 2, 1]}], ids=["default", "sharded"])
 def test_fit_validate_test_and_predict(data, options):
     model, results = Classifier(), []
@@ -128,9 +189,9 @@ def test_fit_validate_test_and_predict(data, options):
         results.append([dict(trainer.callback_metrics), own.state_dict()])
         results[-1] += [run(own, data) for run in (trainer.validate, trainer.test, trainer.predict)]
     assert_close(results[1], results[0])
-    assert {"loss_epoch", "mean", "top", "precision"} <= results[1][0].keys()
-    assert {lane for lane, _ in SEEN} == {0, 1, 2, 3}
+    assert {"loss_epoch", "precision"} <= results[1][0].keys()
     assert all(trainer.strategy.report()["forward"].rows)
+    assert run_once(trainer) == set()
 
 
 @pytest.mark.parametrize(
@@ -145,16 +206,61 @@ def test_fit_validate_test_and_predict(data, options):
     ids=["manual optimization", "checkpoint", "other axes", "a model's own loss", "batchnorm"],
 )
 def test_other_kinds_of_step(data, make, settings):
-    many = copy.deepcopy(one := make())
-    trainer_on(None, **settings).fit(one, data)
-    (trainer := trainer_on(LANES, **settings)).fit(many, data)
-    assert_close(many.state_dict(), one.state_dict())
-    assert all(all(report.rows) for report in trainer.strategy.report().values())
+    assert run_once(compare(make(), data, **settings)) == set()
+
+
+def sums_and_means(y, labels):
+    loss = F.cross_entropy(y, labels, ignore_index=2)
+    return loss, loss.detach(), y.square().mean(), y.sum() / 9, y.sum(0) / 9, (labels == 1).sum() / 9
+
+
+LOSSES = {
+    "sums and means": (sums_and_means, set()),
+    "contrastive": (lambda y, _: [F.cross_entropy(y @ y.T, torch.arange(len(y), device=y.device))], {"head"}),
+    "extreme": (lambda y, _: [y.max()], {"head"}),
+    "stacked means": (lambda y, _: [torch.stack([y.mean(), y.square().mean()])], {"head"}),
+    "soft targets": (lambda y, _: [F.cross_entropy(y, y.detach().flip(1).softmax(1))], {"head"}),
+}
+
+
+@pytest.mark.parametrize(("criterion", "names"), LOSSES.values(), ids=LOSSES)
+def test_a_submodules_losses_are_one_devices(data, criterion, names):
+    assert run_once(compare(WithHead(criterion), data)) == names
+
+
+def test_a_submodule_that_mixes_rows(data):
+    assert run_once(compare(Classifier(Centred()), data)) == {"forward"}
+
+
+@pytest.mark.parametrize(("make", "names"), [(Logging, {"forward"}), (LoggingByLane, set())])
+def test_logging_in_forward(data, make, names):
+    trainer = compare(make(), data)
+    assert "mean" in trainer.callback_metrics
+    assert run_once(trainer) == names
+
+
+@pytest.mark.parametrize("whole_batch", [True, "net", "net.1", nn.BatchNorm1d])
+def test_whole_batch(data, whole_batch):
+    model = (Adversaries if whole_batch == "net" else Classifier)(nn.BatchNorm1d(5))
+    assert run_once(compare(model, data, {"whole_batch": whole_batch}, max_epochs=1))
+
+
+def test_in_dims_names_an_argument_that_is_passed_by_position(data):
+    class Shifted(nn.Linear):
+        def forward(self, x, table):
+            return super().forward(x) + table.sum(0)
+
+    class Own(Classifier):
+        def training_step(self, batch):
+            return self.net(batch[0], batch[0].flip(0)).square().mean()
+
+    model = Own(net=lambda classes: Shifted(4, 4))
+    assert run_once(compare(model, data, {"in_dims": {"table": None}})) == set()
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", pytest.param("16-mixed", marks=pytest.mark.cuda)])
 def test_mixed_precision(data, precision):
-    many, dtype = copy.deepcopy(one := Classifier()), torch.bfloat16 if "bf" in precision else torch.float16
+    many, dtype = copy.deepcopy(one := Classifier(net=Telling)), torch.bfloat16 if "bf" in precision else torch.float16
     trainer_on(None, precision=precision, max_epochs=1).fit(one, data)
     trainer_on(LANES, precision=precision, max_epochs=1).fit(many, data)
     assert set(SEEN) == {(lane, dtype) for lane in range(4)}
@@ -207,7 +313,7 @@ def test_the_older_package_name():
     ("precision", "outputs"), [("32-true", "gathered"), ("32-true", "sharded"), ("64-true", "sharded")]
 )
 def test_fabric_under_a_patch(data, tmp_path, precision, outputs):
-    model, results = Net(), []
+    model, results = Telling(), []
     for settings in ({"devices": 1}, {"devices": min(4, torch.cuda.device_count()) or 4, "strategy": "dp"}):
         with dpfast.patch(outputs=outputs):
             fabric = lightning.Fabric(accelerator=ACCELERATOR, precision=precision, **settings)

@@ -55,7 +55,7 @@ def make(tmp_path):
 
 @pytest.fixture
 def compare(make):
-    def compare(model, data, lanes=LANES, **arguments):
+    def compare(model, data, lanes=LANES, runs_once=False, **arguments):
         results = []
         for devices in (None, lanes):
             trainer = make(model, data, devices, **arguments)
@@ -63,6 +63,9 @@ def compare(make):
             results.append((losses(trainer), trainer.gradients, trainer.evaluate()["eval_loss"]))
         assert len(trainer.gradients) == math.ceil(len(data) / 12 / trainer.args.gradient_accumulation_steps)
         assert_close(results[1], results[0], rtol=1e-4, atol=1e-5)
+        report = trainer.model_wrapped.report()
+        assert bool(report.ran_once) == runs_once, report
+        assert not any("alone" in finding for finding in report.findings), report
         return trainer
 
     return compare
@@ -142,17 +145,6 @@ class Tagger(nn.Module):
         return {"loss": self.criterion(logits, labels.flatten(), **kwargs), "echo": labels.clamp(min=0)}
 
 
-class Flat(nn.Embedding):
-    """It has no submodule that could be split in its place."""
-
-    def __init__(self, criterion):
-        super().__init__(models.VOCABULARY, 3)
-        self.criterion = criterion
-
-    def forward(self, input_ids, labels, **kwargs):
-        return {"loss": self.criterion(super().forward(input_ids).flatten(0, 1), labels.flatten(), **kwargs)}
-
-
 def masked_mean(logits, labels, **_):
     mask = (labels != -100).float()
     return (F.cross_entropy(logits, labels, reduction="none") * mask).sum() / mask.sum()
@@ -163,10 +155,24 @@ def mixture(logits, labels, **_):
     loss += logits.square().mean()
     loss -= F.mse_loss(logits[labels > 0, 0], labels[labels > 0].float()) / 4
     loss = loss + loss.new_zeros(()) + torch.zeros_like(loss)
-    return 1 - (-loss).to(logits.device) + F.nll_loss(logits, labels, reduction="sum") * 0.01
+    return 1 - (-loss).to(logits.device) + F.nll_loss(logits, labels).detach() * 0.01
 
 
-def unseen_kernel(logits, labels, num_items_in_batch):
+def summed(logits, labels, **_):
+    return F.nll_loss(logits, labels, reduction="sum") * 0.01 + logits.square().sum() / 50
+
+
+def by_rows(logits, labels, **_):
+    return F.cross_entropy(logits, labels, reduction="sum") / len(logits)
+
+
+def by_items_with_a_penalty(logits, labels, num_items_in_batch):
+    loss = F.cross_entropy(logits, labels, reduction="sum")
+    loss /= num_items_in_batch
+    return loss + logits.logsumexp(1).square().mean()
+
+
+def by_hand(logits, labels, num_items_in_batch):
     return (logits.square() * (labels != -100)[:, None]).sum() / num_items_in_batch.item()
 
 
@@ -199,32 +205,101 @@ def root(logits, labels, **_):
 
 
 def rounded(logits, labels, num_items_in_batch):
-    return logits.sum() / int(num_items_in_batch)
+    return logits.square().sum() / int(num_items_in_batch)
 
 
 def spread(logits, labels, **_):
     return F.cross_entropy(logits, labels) + logits.view(-1, 3 * models.LENGTH).mean(0).square().sum()
 
 
+def faint(logits, labels, **_):
+    """The coupled term is all but absent from the loss, though not from the gradients."""
+    coupled = logits.view(-1, 3 * models.LENGTH).var(0).sum()
+    return F.cross_entropy(logits, labels) + coupled - coupled.detach()
+
+
+def own_targets(logits, labels, **_):
+    targets = logits.argmax(1)
+    return F.cross_entropy(logits, labels) + F.cross_entropy(logits, targets, ignore_index=0)
+
+
+def own_mask(logits, labels, **_):
+    return F.cross_entropy(logits, labels) + logits[logits > 0].mean()
+
+
+def floored_count(logits, labels, **_):
+    return F.cross_entropy(logits, labels, reduction="sum") / (labels != -100).sum().clamp(min=1)
+
+
+def distilled(logits, labels, **_):
+    return F.kl_div(logits.log_softmax(1), logits.detach().flip(1).softmax(1), reduction="batchmean")
+
+
+def stacked(logits, labels, **_):
+    return torch.stack([F.cross_entropy(logits * scale, labels) for scale in (1, 2)]).mean()
+
+
+def in_place(logits, labels, **_):
+    loss = logits.square().mean()
+    loss.add_(F.cross_entropy(logits, labels))
+    return loss
+
+
+def mean_and_sum(logits, labels, **_):
+    return F.cross_entropy(logits, labels) + logits.square().sum() / 50
+
+
+def tagged_rows():
+    return models.rows(19, functools.partial(token_labels, classes=3))
+
+
 @pytest.mark.parametrize(
     "criterion",
-    [weighted, weighted_errors, masked_mean, mixture, unseen_kernel, times_reciprocal, by_python_number, ctc],
+    [
+        *(weighted, weighted_errors, masked_mean, mixture, summed, by_rows),
+        *(by_items_with_a_penalty, by_hand, times_reciprocal, by_python_number, rounded),
+    ],
 )
-@pytest.mark.parametrize("outputs", ["auto", "sharded"])
-def test_own_losses(compare, criterion, outputs):
-    data = models.rows(19, functools.partial(token_labels, classes=3))
-    compare(Tagger(criterion), data, options={"outputs": outputs})
+def test_own_losses_keep_their_replicas(compare, criterion):
+    compare(Tagger(criterion), tagged_rows(), options={"outputs": "sharded" if criterion is mixture else "auto"})
 
 
 @pytest.mark.parametrize(
-    ("criterion", "words"),
-    [(root, "applies sqrt.*compute_loss_func"), (rounded, "rounds num_items"), (spread, "couples.*compute_loss_func")],
+    "criterion",
+    [root, spread, faint, own_targets, own_mask, floored_count, distilled, stacked, in_place, mean_and_sum, ctc],
 )
-def test_loss_that_cannot_be_joined_runs_once_or_is_named(compare, make, criterion, words):
-    data = models.rows(19, functools.partial(token_labels, classes=3))
-    assert compare(Tagger(criterion), data).model_wrapped.report().rows[1]
-    with pytest.warns(dpfast.DpfastWarning, match=words):
-        make(Flat(criterion), data).train()
+def test_loss_that_the_lanes_cannot_make_runs_once(compare, criterion):
+    compare(Tagger(criterion), tagged_rows(), runs_once=True)
+
+
+class Centred(nn.Module):
+    """It mixes rows only in training, and only from its second call on."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x - x.mean(0) if self.training and self.calls > 1 else x
+
+
+def test_submodule_that_mixes_rows(compare):
+    model = Tagger(weighted)
+    model.scores = nn.Sequential(model.scores, Centred())
+    trainer = compare(model, models.rows(31, functools.partial(token_labels, classes=3)), runs_once=True)
+    assert trainer.model.scores[1].calls == 6  # three batches to train and three to evaluate, and no trial
+
+
+@pytest.mark.parametrize("criterion", [weighted, masked_mean, by_items_with_a_penalty])
+def test_model_that_asks_for_its_lane(compare, criterion):
+    model = Tagger(criterion)
+    model.scores.register_forward_hook(lambda *_: dpfast.current_lane() and None)
+    compare(model, tagged_rows())
+
+
+def test_whole_batch(compare):
+    model = Tagger(weighted)
+    model.scores = nn.Sequential(model.scores, nn.BatchNorm1d(models.LENGTH))
+    compare(model, tagged_rows(), runs_once=True, options={"whole_batch": True})
 
 
 @pytest.mark.parametrize("count", [19, 7], ids=["even first", "uneven first"])
@@ -234,7 +309,7 @@ def test_clip_with_its_own_loss(compare, count):
     config = hf.CLIPConfig(text_config=text, vision_config=sizes | {"image_size": 4, "patch_size": 2}, projection_dim=4)
     data = models.rows(count, lambda _: {"pixel_values": torch.randn(3, 4, 4).double()})
     extra = {"data_collator": lambda rows: hf.default_data_collator(rows) | {"return_loss": True}}
-    trainer = compare(hf.CLIPModel(config).double(), data, extra=extra)
+    trainer = compare(hf.CLIPModel(config).double(), data, extra=extra, runs_once=True)
     assert all(trainer.model_wrapped.report().rows)
 
 
@@ -390,7 +465,7 @@ def test_cpu_lanes(compare, lanes):
 
 def test_routers_balancing_loss(compare):
     """On the CPU, since the virtual GPUs cannot count integers with histc."""
-    compare(models.mixtral(), models.rows(19, token_labels), lanes=["cpu"] * 3, use_cpu=True)
+    compare(models.mixtral(), models.rows(19, token_labels), lanes=["cpu"] * 3, runs_once=True, use_cpu=True)
 
 
 @pytest.mark.cuda

@@ -27,7 +27,7 @@ def build(kind, config, model, columns, folder, lanes, extra=None, **settings):
         return getattr(trl, kind)(copy.deepcopy(model), args=args, **given, **copy.deepcopy(extra or {}))
 
 
-def compare(kind, config, columns, folder, model=None, devices=LANES, **settings):
+def compare(kind, config, columns, folder, model=None, devices=LANES, runs_once=False, **settings):
     model, results = model or models.llama(), []
     for lanes in (None, devices):
         trainer = build(kind, config, model, columns, folder, lanes, **settings)
@@ -35,7 +35,9 @@ def compare(kind, config, columns, folder, model=None, devices=LANES, **settings
         trainer.evaluate()
         results.append((models.logged(trainer), trainer.model.state_dict()))
     assert_close(results[1], results[0], rtol=1e-4, atol=1e-5)
-    assert all(trainer.model_wrapped.report().rows)
+    report = trainer.model_wrapped.report()
+    assert all(report.rows)
+    assert bool(report.ran_once) == runs_once, report
     return trainer
 
 
@@ -50,9 +52,8 @@ def test_sft(tmp_path, settings):
 
 def test_sft_with_a_routers_balancing_loss(tmp_path):
     settings = {"use_cpu": True, "gradient_checkpointing": False}  # the virtual GPUs cannot count integers with histc
-    compare(
-        "SFTTrainer", trl.SFTConfig, {"text": models.texts(19)}, tmp_path, models.mixtral(), ["cpu"] * 3, **settings
-    )
+    columns = {"text": models.texts(19)}
+    compare("SFTTrainer", trl.SFTConfig, columns, tmp_path, models.mixtral(), ["cpu"] * 3, runs_once=True, **settings)
 
 
 def preferences():

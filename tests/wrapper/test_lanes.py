@@ -166,6 +166,7 @@ def test_out_of_memory_names_the_options_and_the_next_call_works():
     assert_same_step(model, bare, randn(4, 4))
 
 
+@pytest.mark.without_rules("cublas")
 def test_deleting_the_wrapper_frees_its_threads_and_memory(no_collector):
     module = mlp(64)
     module(randn(2, 64)).sum().backward()

@@ -50,7 +50,7 @@ class FastDataParallel(TorchDataParallel[T]):
         pad_value: Pads outputs whose other axes differ between lanes.
         outputs: `"gathered"` for plain tensors, `"sharded"` for `ShardedTensor`s, `"auto"` for those from 4 MiB.
         scalars: What becomes of 0-dim outputs: `"stack"`, `"row_mean"` (weighted by rows) or `"sum"`.
-        micro_batch: The rows that a lane runs at once. Activations are recomputed in backward.
+        micro_batch: The rows that a lane runs at once, or `"auto"` for all that fit. Backward then runs them again.
         sync_batchnorm: BatchNorm uses the statistics of the whole batch.
         graphs: Replay CUDA graphs (experimental).
         peer_access: False sends everything through host memory.
@@ -80,7 +80,7 @@ class FastDataParallel(TorchDataParallel[T]):
         pad_value: float | None = None,
         outputs: Literal["auto", "gathered", "sharded"] = "auto",
         scalars: Literal["stack", "row_mean", "sum"] = "stack",
-        micro_batch: int | None = None,
+        micro_batch: int | Literal["auto"] | None = None,
         sync_batchnorm: bool = False,
         graphs: bool = False,
         peer_access: bool = True,

@@ -10,8 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .fallback import ONE_DEVICE, Feature
+from .subclass import l1_loss_weight
 
 _C: Any = torch._C
+_L1_LOSS = torch.nn.functional.l1_loss
 
 Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
@@ -33,6 +35,8 @@ class FunctionMode(TorchFunctionMode):
         self._handler = handler
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is _L1_LOSS and "weight" not in (kwargs or ()):
+            kwargs = {**(kwargs or {}), "weight": l1_loss_weight()}
         return self._handler(func, args, kwargs or {})
 
 
@@ -77,6 +81,11 @@ def run_kernel(op: Any, device: torch.device, args: Sequence[Any], kwargs: dict[
 def is_accumulating() -> bool:
     """In a backward pass: whether the engine is storing a leaf's `.grad`."""
     return type(_C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """Whether it is how a checkpoint leaves a forward that has saved all that backward needs."""
+    return type(error).__module__ == "torch.utils.checkpoint" and type(error).__name__ == "_StopRecomputationError"
 
 
 def function_of(node: Any) -> Any:

@@ -7,8 +7,6 @@ import re
 import traceback
 from collections.abc import Sequence
 
-import torch
-
 from ..errors import annotate
 from ..findings import FindingLog
 from ..inputs import Arguments, Delivery
@@ -58,25 +56,6 @@ def explain_failure(
                 "another axis, or an argument is no batch, set dim or in_dims."
             )
     annotate(error, " ".join(notes))
-
-
-def full_device(error: BaseException) -> torch.device | None:
-    found = re.search(r"GPU (\d+)", str(error)) or re.search(r"on cuda:(\d+)", str(error))
-    return torch.device("cuda", int(found[1])) if found else None
-
-
-def explain_out_of_memory(error: BaseException, options: Options) -> None:
-    fixes = ["The next call gives this device fewer rows." if options.balance == "memory" else
-             'balance="memory" gives a fuller device fewer rows.']  # fmt: skip
-    if options.micro_batch != 1:
-        fixes.append(
-            f"micro_batch={max(1, (options.micro_batch or 0) // 2)} runs fewer rows at a time, with the same loss."
-        )
-    if full_device(error) == options.home:
-        fixes.append("dpfast.ShardedOptimizer moves optimizer state off the first device.")
-    if full_device(error) == options.output_device and options.outputs == "gathered":
-        fixes.append('outputs="auto" leaves large outputs on the lanes.')
-    annotate(error, " ".join(fixes))
 
 
 def note_idle_lanes(

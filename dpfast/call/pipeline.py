@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import forks
+from .. import _torch, forks
 from ..errors import free_frames
 from ..findings import FindingLog
 from ..inputs import Arguments, Delivery, find_batch, row_costs, signature_of, with_rnn_axes
@@ -24,9 +24,11 @@ from ..tree import DEFAULT
 from ..watch import Agreement, Doubt, Guard, Proof, Proofs, Stop, Unproven
 from . import explain, process
 from .balance import make_balance
+from .diagnosis import is_out_of_memory
+from .fitting import Fitter
 from .history import History
 from .record import CallRecord
-from .recovery import is_out_of_memory, recovering
+from .recovery import recovering
 from .replicated import Replicated
 from .request import Request
 from .unreplicated import RefusedError, Unreplicated
@@ -50,6 +52,7 @@ class Pipeline:
         self._proofs = Proofs()
         self._replicated = Replicated(self.runners, self._weights, self._balance, findings)
         self._unreplicated = Unreplicated(self._weights, self._proofs.image, findings)
+        self._fitter = Fitter(findings)
         self._inert: Inert = {}
         self._one_call = forks.lock()
         self._awaits_recompute = False
@@ -62,11 +65,12 @@ class Pipeline:
         if self in outer:
             raise RuntimeError(RECURSION)
         options = dataclasses.replace(self.options, **changes) if changes else self.options
-        with process.around_call(options.devices, self._objects), self._one_call, recovering(options, self._balance):
+        recovery = recovering(options, self._balance, self)
+        with process.around_call(options.devices, self._objects), self._one_call, recovery:
             self._replicated.schedule.drain()
             try:
                 _under_way.set((*outer, self))  # the lanes' threads inherit it
-                return self._run(module, method, options, args, kwargs)
+                return self._fitter.run(module, options, lambda own: self._run(module, method, own, args, kwargs))
             finally:
                 _under_way.set(outer)
 
@@ -117,6 +121,7 @@ class Pipeline:
         self._awaits_recompute = not modes.recomputing and (self._awaits_recompute or modes.checkpointed)
         # Given numbers but no tensor, nn.DataParallel runs every device, and people use that to draw samples.
         every_lane = bool(arguments.trees) and not arguments.leaves and (options.legacy or arguments.are_numbers)
+        assert options.micro_batch != "auto"  # the fitter has made it a number
         plan = make_plan(options.devices, rows, self._balance.shares, costs, options.micro_batch, every_lane)
         return Request(snapshot, method, options, arguments, modes, plan, costs, is_turned)
 
@@ -150,6 +155,7 @@ class Pipeline:
                     proof is None
                     or not guard.can_undo
                     or is_out_of_memory(error)
+                    or _torch.ends_recomputation(error)
                     or (guard.is_exempt and not is_verdict)
                 ):
                     raise

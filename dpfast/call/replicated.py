@@ -18,6 +18,7 @@ from ..runners import EagerRunner, Runners, Task
 from ..watch import Guard, Stop, Unproven
 from . import explain
 from .balance import Balance
+from .fitting import gauged
 from .jobs import LaneJobs
 from .record import CallRecord
 from .request import Request
@@ -32,7 +33,7 @@ class Replicated:
 
     def run(self, request: Request, guard: Guard, record: CallRecord) -> Any:
         snapshot, arguments, plan, route = request.snapshot, request.arguments, request.plan, record.route
-        task = Task(snapshot, request.method, arguments, plan, route, guard)
+        task = gauged(Task(snapshot, request.method, arguments, plan, route, guard))
         runner = self._runners.choose(task, request.modes, request.options)
         with record.phase("scatter"):
             shards = scatter_arguments(arguments, plan, route)

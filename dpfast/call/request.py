@@ -29,7 +29,8 @@ class Request:
     def kind(self) -> Hashable:
         """What sets it apart from other calls with arguments of the same form."""
         options = self.options
-        return self.method, self.is_turned, repr(options.out_dims), options.scalars, repr(options.pad_value)
+        joins = repr(options.out_dims), options.scalars, repr(options.pad_value)
+        return self.method, self.is_turned, options.micro_batch, joins
 
     @property
     def joining(self) -> Options:

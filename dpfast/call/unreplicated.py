@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import once
+from .. import _torch, once
 from ..errors import free_frames
 from ..findings import FindingLog
 from ..inputs import numbers_of
@@ -22,8 +22,8 @@ from ..pystate.image import Image
 from ..replicas import Weights
 from ..replicas.hooks import all_in_lane
 from ..watch import Journal, Proof, Stop
+from .diagnosis import is_out_of_memory
 from .record import CallRecord, Stopwatch
-from .recovery import is_out_of_memory
 from .request import Request
 
 
@@ -50,7 +50,7 @@ class Unreplicated:
                 with self._undone_on_error(request, keeps_errors=is_last and not may_refuse) as journal:
                     output = self._run(request, proof, stop, way, journal, record)
             except Exception as error:
-                if is_out_of_memory(error) and first is None:
+                if (is_out_of_memory(error) and first is None) or _torch.ends_recomputation(error):
                     raise
                 free_frames(error)
                 # The last way has the arguments where the caller left them, which may be its only fault.
@@ -75,8 +75,8 @@ class Unreplicated:
         random = RandomState(request.options.devices, image.generators)
         try:
             yield journal
-        except Exception:
-            if not keeps_errors:
+        except Exception as error:
+            if not (keeps_errors or _torch.ends_recomputation(error)):
                 image.undo(image.writes())
                 journal.undo()
                 random.restore()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
+import weakref
 from typing import Any
+
+_slots_by_class: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -15,9 +17,10 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {**found, **{name: getattr(value, name) for name in _slots(value.__class__) if hasattr(value, name)}}
 
 
-@functools.lru_cache(maxsize=256)
 def _slots(cls: type) -> list[str]:
-    return [name for name, _ in inspect.getmembers(cls, inspect.ismemberdescriptor)]
+    if cls not in _slots_by_class:
+        _slots_by_class[cls] = [name for name, _ in inspect.getmembers(cls, inspect.ismemberdescriptor)]
+    return _slots_by_class[cls]
 
 
 def mapping_like(template: Any, keys: list[Any], values: list[Any]) -> Any:

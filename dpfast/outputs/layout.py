@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from typing import Any
 
-from ..rules import Cut
+from ..rules import Cut, Pool
 from ..tree import Path
 
 
@@ -28,6 +28,7 @@ class Layout:
 
     is_complete: bool  # or else the user has cut by item, and a leaf may be unknown
     joins: dict[tuple[Any, ...], Cut | Join | str] = dataclasses.field(default_factory=dict)
+    losses: dict[tuple[Any, ...], Pool] = dataclasses.field(default_factory=dict)  # those with an entry for each shard
 
     def of(self, path: Path) -> Cut | Join:
         join = self.joins.get(path.keys, "it has not been seen before" if self.is_complete else Join.LANES)

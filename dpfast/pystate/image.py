@@ -39,6 +39,7 @@ _PARTS: dict[Any, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 _chain = itertools.chain.from_iterable
+Moment = list[tuple[Any, Any]]  # some places, each with a copy of what it held
 
 
 class _Named:
@@ -82,6 +83,9 @@ class Image:
 
     def token(self, root: nn.Module) -> int:
         """A hash of the state now. It costs a few loops in C while nothing has changed."""
+        return hash((self._token_of_objects(root), *(array.tobytes() for array in self._arrays)))
+
+    def _token_of_objects(self, root: nn.Module) -> int:
         sizes, members = self._read()
         ids = list(map(id, members))
         if root is self._root and sizes == self._sizes and ids == self._ids:
@@ -141,19 +145,16 @@ class Image:
                 found += (Write(at, self._name(at, key), value) for key, value in _gains(place, old))
         return [write for write in found if not isinstance(write.value, types.ModuleType)]  # a late import
 
-    def undo(self, writes: Iterable[Write]) -> Callable[[], None]:
+    def undo(self, writes: Iterable[Write]) -> Callable[[], Any]:
         """Put these places back as they were at `open`. The result makes the writes again."""
         assert self._saved is not None
-        places = {write.place: self._places[write.place] for write in writes}
-        now = [(place, _copied(place)) for place in places.values()]
-        for at, place in places.items():
-            _restore(place, self._saved[at])
+        places = dict.fromkeys(write.place for write in writes)
+        return functools.partial(go_back, go_back([(self._places[at], self._saved[at]) for at in places]))
 
-        def redo() -> None:
-            for place, copy in now:
-                _restore(place, copy)
-
-        return redo
+    def moment(self, at_open: bool = False) -> Moment:
+        """Every place as it is now, or as it was at `open`. It outlasts `close`."""
+        saved = self._saved if at_open else None
+        return list(zip(self._places, saved or map(_copied, self._places), strict=False))
 
     def inside(self, value: Any) -> Iterator[Any]:
         """`value` and all that it holds, short of the objects that the image had before."""
@@ -176,6 +177,7 @@ class Image:
         self._titles: list[tuple[str, bool]] = []  # each place's name, and whether its keys are attributes
         self._sized: list[Collection[Any]] = []
         self._views: list[Iterable[Any]] = []
+        self._arrays: list[Any] = []  # NumPy's, if small enough to read at each call
         self._seen: dict[int, Any] = {}
         self._later: dict[str, list[tuple[Any, str, bool]]] = {}  # attributes that no code has mentioned yet
         self._spaces: list[dict[str, Any]] = []  # the user's Python modules
@@ -320,10 +322,21 @@ class Image:
             self._sized.append(place)
             if 0 < len(place) <= _LARGE:
                 self._views.append(dict.values(place) if isinstance(place, dict) else place)
+        elif place.size <= _LARGE:
+            self._arrays.append(place)
 
     def _name(self, place: int, key: Any) -> str:
         name, attributes = self._titles[place]
         return f"{name}.{key}".lstrip(".") if attributes and key is not None else name
+
+
+def go_back(moment: Moment) -> Moment:
+    """Put back the places that have changed since. The result has those, as they were just now."""
+    changed = [(place, old) for place, old in moment if (type(old) is not dict or old or place) and _gains(place, old)]
+    now = [(place, _copied(place)) for place, _ in changed]
+    for place, old in changed:
+        _restore(place, old)
+    return now
 
 
 def _token(value: Any) -> Any:

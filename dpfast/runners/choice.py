@@ -11,7 +11,6 @@ from ..options import Options
 from .batchnorm import BatchNormRunner
 from .eager import EagerRunner, Task
 from .graphs import Graphs
-from .graphs.runner import ReplayRunner
 from .microbatch import MicroBatchRunner
 
 
@@ -23,9 +22,8 @@ class Runners:
         self.graphs = Graphs(findings) if options.graphs else None
 
     def choose(self, task: Task, modes: Modes, options: Options) -> EagerRunner:
-        runner = self.graphs.runner(task, modes) if self.graphs else None
-        if runner is not None and (type(runner) is not ReplayRunner or task.guard.stand_down()):
-            return runner
+        if self.graphs:
+            return self.graphs.runner(task, modes)
         if options.sync_batchnorm and len(task.plan.lanes) > 1:
             # No lane can end before the others have begun, so the first is ahead only by taking turns.
             task = dataclasses.replace(task, in_turn=task.guard.can_undo, meets=True)

@@ -23,6 +23,7 @@ from .watched import Watched
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__"})
 _READS = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_"})
 _NUMBERS = frozenset({"item", "__bool__", "__int__", "__float__", "__index__", "__contains__", "equal", "allclose"})
+_MEANS = ("mean", "batchmean")
 _HOOKS = frozenset({"register_hook", "retain_grad", "register_post_accumulate_grad_hook"})
 _SEQUENCES = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"})
 # These parts of torch hand sizes to C++ that no mode sees, and compute nothing with them.
@@ -113,7 +114,10 @@ class Functions:
             return self._marked(self._unfollowed(call.run), Rows(tag.cut, tag.batch))  # it only checks the range
         elif name == "batch_norm" and self._pools_batchnorm and (tag is None or type(tag) is Rows):
             return self._pooled_norm(call, tag)
-        return sizes.follow(call, watched, self._tag, self._unfollowed, self._marked)
+        result = sizes.follow(call, watched, self._tag, self._unfollowed, self._marked)
+        if call.kwargs.get("reduction") in _MEANS and self._tag(result) == Partial(Pool.SUM, True):
+            return self._marked(result, Partial(Pool.MEAN, True))  # torch has divided by a size that is no `Count`
+        return result
 
     def _attends_by_row(self, call: sizes.Call, query: Rows) -> bool:
         """It folds the heads into the rows in ways that a single row would not show."""

@@ -59,7 +59,7 @@ class Guard:
         self._options, self._is_exact = options, is_exact
         self._journal = Journal()
         self._watch: Watch | None = None
-        self._redo: Callable[[], None] | None = None
+        self._redo: Callable[[], Any] | None = None
         self._deadline: float | None = None
         self._is_open = self._is_strict = self._has_failed = self._has_begun = False
         self._objects: list[Any] = []
@@ -81,6 +81,10 @@ class Guard:
         if proof.is_distorted and not after and proof.watches < _COMPILED_WATCHES and not proof.is_restless:
             return Level.WATCH
         return Level.STATE if proof.is_distorted or (after and after.is_proven) else Level.PATH
+
+    @property
+    def image(self) -> Image:
+        return self._image
 
     @property
     def is_exempt(self) -> bool:

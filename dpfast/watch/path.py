@@ -36,9 +36,9 @@ def site_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], base: types.
     """What a handler is given, where in the user's code, and the axes and flags that decide what it does."""
     frame = user_frame(sys._getframe(_HANDLERS), base)
     flags = [
-        value
+        value == 0 if cls is float else value  # a rate of 0 draws no random numbers
         for value in ((*args, *kwargs.values()) if kwargs else args)
-        if (cls := type(value)) is bool or cls is str or (cls is int and value in _AXES)
+        if (cls := type(value)) is bool or cls is str or cls is float or (cls is int and value in _AXES)
     ]
     return (func, *flags) if frame is None else (func, frame.f_code.co_filename, frame.f_lineno, frame.f_lasti, *flags)
 

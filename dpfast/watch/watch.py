@@ -161,6 +161,8 @@ class Watch:
                 self.seen.use(leaf, is_read=True)
                 self.seen.note_function(leaf)
                 layout.joins[path.keys] = self._join_of(leaf)
+                if layout.joins[path.keys] is Join.LANES and type(tag := self.seen.tags.of(leaf)) is Partial:
+                    layout.losses[path.keys] = tag.pool
             elif type(leaf) is Count and leaf.grows_as(1):
                 layout.joins[path.keys] = Join.SUM
             elif not isinstance(leaf, PackedSequence) and any(type(own) is Count for own in self._image.inside(leaf)):
@@ -194,6 +196,7 @@ class Watch:
                 proof.forget_paths()
             else:
                 layout.joins |= proof.layout.joins
+                layout.losses = proof.layout.losses | layout.losses
         proof.watches += 1
         proof.layout, proof.is_exempt = layout, seen.is_exempt
         proof.is_distorted |= seen.is_distorted

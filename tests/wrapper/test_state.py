@@ -2,6 +2,7 @@
 
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -136,6 +137,22 @@ def test_a_write_that_begins_late(how):
         net.train(how == "in training")
         net.enabled = True
     assert_same_training(model, bare, *[(8, 4)] * 3)
+
+
+def test_a_flag_in_an_array_that_turns_on_late():
+    model, bare = pair(Function(lambda self, x: x - x.mean(0) if self.flags[0] else x, flags=np.zeros(2)))
+    for call in range(6):
+        model.flags[0] = bare.flags[0] = call > 3
+        assert_same_step(model, bare, randn(8, 4))
+
+
+def test_dropout_of_a_weight_that_begins_late_is_one_draw_for_all_rows():
+    model = wrap(Function(lambda self, x: x * nn.functional.dropout(self.gain, self.rate), gain=randn(64), rate=0.0))
+    for call in range(6):
+        model.rate = 0.5 * (call > 3)
+        output = model(torch.ones(8, 64))
+        assert_close(output, output[:1].expand(8, 64))
+    assert (output == 0).any()
 
 
 @pytest.mark.virtual

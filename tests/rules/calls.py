@@ -72,6 +72,7 @@ AXES = [
     *for_each(lambda dims: (x(6, 4, 6).sum(dims), x(6, 4, 6).mean(dims, keepdim=True)), 0, (0, 2), -2),
     *for_each(lambda dims: (mask(6, 4).any(dims), mask(6, 4).all(dims)), 0, ()),
     *for_each(lambda order: torch.linalg.vector_norm(x(6, 4), order), 0, 1, 2, math.inf, -math.inf),
+    lambda: (x(6, 4).max(0), x(6, 4).min(), x(6, 4).var(0)),
     lambda: (aten._is_all_true(ROWS < 5), aten._is_any_true(ROWS == 5)),
     lambda: (torch.histc(plain(6, 4), 5, 0, 1), torch.histc(plain(6, 4), 5)),
     lambda: (x(6, 4).softmax(1), x(6, 4).roll(1, 0), x(6, 4).roll(1), x(6, 4).flip(1), torch.fft.rfft(x(6, 4))),
@@ -104,6 +105,7 @@ INDEXING = [
     lambda: aten._unsafe_index_put(plain(6, 4), [places(6, 6)], plain(4), True),
     *for_each(lambda scale: F.embedding(places(4, 6, 4), x(4, 6), 1, scale_grad_by_freq=scale), False, True),
     lambda: (x(6, 4).take(places(9, 6, 4)), x(6, 4).gather(0, places(6, 6, 4)), x(6, 4).gather(1, places(4, 4, 6))),
+    lambda: (x(6, 4).scatter(0, places(6, 6, 4), 1.0), x(6, 4).index_copy(0, torch.randperm(6), x(6, 4))),
     lambda: (x(6, 4).index_select(0, places(6, 6)), x(4, 6).index_add(1, places(6, 6), x(4, 6), alpha=2)),
 ]
 PRODUCTS = [
@@ -114,6 +116,7 @@ PRODUCTS = [
     lambda: (torch.cdist(x(4, 6, 4), x(4, 4), 3), aten._euclidean_dist(x(6, 4), x(4, 4))),
     lambda: (torch.linalg.inv(x(6, 4, 4)), torch.linalg.solve_triangular(x(4, 4), x(6, 4, 6), upper=True)),
     *for_each(lambda shape: torch.linalg.solve(x(6, 4, 4), x(*shape)), (4,), (6, 4), (4, 4), (6, 4, 6)),
+    lambda: torch.linalg.solve(x(4, 4), x(6, 4, 6)),
 ]
 LAYERS = [
     *for_each(lambda groups: F.conv1d(x(4, 12, 4), x(12, 12 // groups, 2), x(12), groups=groups), 1, 6),
@@ -127,7 +130,7 @@ LAYERS = [
     lambda: F.grid_sample(x(6, 4, 4, 4), F.affine_grid(x(6, 2, 3), [6, 4, 2, 4], True), align_corners=True),
     lambda: F.fold(F.unfold(x(6, 4, 4, 4), 2), (4, 4), 2),
     lambda: attend(x(6, 4, 4, 4), x(6, 4, 6, 4), x(6, 4, 6, 4), attn_mask=plain(6, 1, 4, 6)),
-    lambda: attend(x(6, 4, 4, 4), x(6, 2, 4, 4), x(6, 2, 4, 4), is_causal=True),
+    lambda: attend(x(6, 4, 4, 4), x(6, 4, 4, 4), x(6, 4, 4, 4), is_causal=True),
 ]
 LOSSES = [
     call

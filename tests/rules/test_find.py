@@ -9,6 +9,8 @@ from dpfast import rules
 from dpfast.rules import Cut, Pool
 
 aten = torch.ops.aten
+FLASH = aten._scaled_dot_product_flash_attention.default
+BAGS, ENCODER = aten._embedding_bag.default, aten._transformer_encoder_layer_fwd.default
 END = 2**63 - 1
 
 
@@ -31,6 +33,11 @@ def batch_norm_backward(input):
     return aten.native_batch_norm_backward.default, cut(4, 3), input, *statistics, True, 1e-5, [True] * 3
 
 
+def cudnn_rnn(input, batch_sizes):
+    options = 3, 2, 0, 1, True, 0.0, True, False, batch_sizes, None
+    return aten._cudnn_rnn.default, input, [table(6, 2)] * 2, 2, None, table(1, 4, 2), None, *options
+
+
 NO_RULE = {
     "one row meets a longer table": (1, aten.add.Tensor, cut(1, 3), table(4, 3)),
     "one row is expanded": (1, aten.expand.default, cut(1, 3), [4, 3]),
@@ -45,6 +52,14 @@ NO_RULE = {
     "a window reaches into the next row": (4, aten.as_strided.default, cut(4, 8), [4, 4, 4], [8, 2, 1]),
     "backward counts all rows' words": (4, aten.embedding.default, table(9, 3), cut(4, dtype=torch.long), -1, True),
     "forward had the whole batch's statistics": (4, *batch_norm_backward(table(4, 3))),
+    "heads with rows share their keys": (4, FLASH, cut(1, 8, 5, 8, axis=1), table(1, 4, 5, 8), table(1, 4, 5, 8)),
+    "a bag's backward counts all rows' words": (4, BAGS, table(9, 3), cut(8), table(4), True),
+    "there is a last offset": (4, BAGS, table(9, 3), cut(8), table(4), False, 0, False, None, True),
+    "targets are concatenated": (4, aten._ctc_loss.Tensor, cut(7, 4, 3, axis=1), cut(8), cut(4), cut(4)),
+    "a batch is packed": (4, *cudnn_rnn(cut(8, 2), batch_sizes=[4, 4])),
+    "a mask has no type": (4, ENCODER, cut(4, 4, 2), *[None] * 17, table(4, 4)),
+    "a stride steps over rows": (2, aten.as_strided.default, cut(4, 8), [2, 8], [16, 1]),
+    "new strides leave gaps": (4, aten.new_empty_strided.default, cut(4, 3), [4, 3], [1, 5]),
     "the length of the result is a value": (4, aten.bincount.default, cut(4, dtype=torch.long)),
     "there are no entries": (4, aten.sin.default, cut(0, 3)),
     "an axis is out of range": (4, aten._softmax.default, cut(4, 3), 3, False),

@@ -20,6 +20,11 @@ def arguments(case, device):
     return [tensor.to(device).requires_grad_(tensor.is_floating_point()) for tensor in made]
 
 
+def in_this_release(case):
+    newer = {"_fused_rms_norm", "_fused_rms_norm_backward", "_use_miopen_ctc_loss.Tensor"}
+    return {*case.entries.split()} - (newer if torch.__version__ < "2.14" else set())
+
+
 def run(function, given, cuts, mode):
     """The results and the gradients, with rows on `cuts`."""
     with mode:
@@ -52,7 +57,7 @@ def test_a_layer_stays_on_shards_and_gives_the_same_numbers(name):
     wanted, mode = run(reference, given, [], Shards(SIZES, KERNELS)), Shards(SIZES, KERNELS)
     torch.testing.assert_close(run(case.function, given, cuts, mode), wanted, rtol=1e-4, atol=1e-4)  # of float32 sums
     assert mode.mixed == []
-    assert mode.tried >= {*case.entries.split()}
+    assert mode.tried >= in_this_release(case)
 
 
 @pytest.mark.cuda
@@ -68,4 +73,4 @@ def test_a_gpus_op_has_the_whole_batchs_shapes_on_fake_tensors(name):
         getattr(t, "shape", None) for t in tree_leaves(wanted)
     ]
     assert mode.mixed == []
-    assert mode.tried >= {*case.entries.split()} - {"_cudnn_rnn_backward"}
+    assert mode.tried >= in_this_release(case) - {"_cudnn_rnn_backward"}

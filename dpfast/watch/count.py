@@ -27,6 +27,7 @@ class Counts:
 
     def __init__(self, doubt: Callable[[str], None]) -> None:
         self.doubt: Callable[[str], None] | None = doubt
+        self.spelt: set[str] = set()  # text that differs from one device's: a count, or a tensor with rows
         self._made: weakref.WeakValueDictionary[int, Count] = weakref.WeakValueDictionary()
 
     def of(self, length: int, batch: Batch) -> Any:
@@ -40,6 +41,10 @@ class Counts:
         count = Count(values, batch, self)
         self._made[id(count)] = count
         return count
+
+    def shows_in(self, value: Any) -> bool:
+        """Whether it is a count, or text that may have been made from one or from the rows."""
+        return type(value) is Count or (type(value) is str and any(text in value for text in self.spelt))
 
     def close(self) -> bool:
         """Whether any has outlived forward, as in an autograd Function's context. torch could not use it there."""
@@ -113,10 +118,11 @@ class Count(torch.SymInt):
         raise TypeError("unhashable type: a batch size under dpfast's watch")  # a cache would hide its later uses
 
     def __repr__(self) -> str:
-        return repr(self.values[0])
+        return format(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.values[0], spec)
+        self._counts.spelt.add(text := format(self.values[0], spec))
+        return text
 
     def __deepcopy__(self, memo: Any) -> Count:
         return self

@@ -63,9 +63,12 @@ class Frames:
         self._previous, outer = sys.gettrace(), getattr(_local, "watched", None)
         try:
             _local.watched = self._watched
+            # From Python 3.12, each change of the trace function makes all code be instrumented anew.
+            self._watched.idle_tracer = self._enter if self._previous is None and sys.version_info < (3, 12) else None
             sys.settrace(self._enter)
             yield
         finally:
+            self._watched.idle_tracer = None
             if sys.gettrace() in (self._enter, None):  # or else forward has started a debugger
                 sys.settrace(self._previous)
             _local.watched = outer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -55,6 +56,7 @@ class Functions:
         keywords = {key: plain(value, counts) for key, value in kwargs.items()}
         if watched.depth or is_ours(frame):
             return func(*own, **keywords)
+        tracer = watched.idle_tracer if sys.gettrace() == watched.idle_tracer else None
         watched.site = site_of(func, own, keywords, watched.base)
         if not self.is_probing:
             self.steps.add((self.last, watched.site))
@@ -66,6 +68,8 @@ class Functions:
         watched.draws.clear()
         watched.states.clear()
         try:
+            if tracer is not None:
+                sys.settrace(None)
             if func == SET_DATA:
                 self._rebind(*own)
             call = sizes.Call(name, args, kwargs, counts, lambda: func(*own, **keywords))
@@ -81,11 +85,15 @@ class Functions:
         finally:
             watched.depth -= 1
             watched.site = None
+            if tracer is not None:
+                sys.settrace(tracer)
 
     def _follow(self, func: Any, call: sizes.Call) -> Any:
         watched, name, tag = self._watched, call.name, self._tag(*call.args[:1])
         if name in ("__repr__", "__format__"):
-            return self._unfollowed(call.run)
+            text = self._unfollowed(call.run)
+            watched.counts.spelt.update([text] if tag else [])
+            return text
         if name in _NUMBERS or name in _READS:
             watched.reads_state |= tag is None
             if name in _READS and type(tag) is Entry:

@@ -16,7 +16,7 @@ SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Journal:
-    """Told of each op before and after it runs. Old values wait on the host, where they take no GPU's memory."""
+    """Told of what each op will write, and of what it has made. Old values wait on the host, where they take no GPU's memory."""
 
     def __init__(self) -> None:
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -30,10 +30,6 @@ class Journal:
     def made(self, tensor: Tensor) -> None:
         if (storage := storage_of(tensor)) is not None:
             self._made.add(storage)
-
-    def before(self, op: Any, named: dict[str, Any]) -> None:
-        if names := (*rules.written(op), *rules.hidden_writes(op, named)):
-            self.save(tensor for name, tensor in rules.operands(named) if name in names)
 
     def after(self, op: Any, results: Iterable[Tensor]) -> None:
         if op is torch.ops.aten.lift_fresh.default or not (op.is_view or rules.written(op)):

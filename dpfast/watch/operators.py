@@ -58,8 +58,10 @@ class Operators:
         for role, tensor in given if written else ():
             if role in written and not watched.journal.is_new(tensor) and torch.Tag.inplace_view not in op.tags:
                 watched.write(tensor, any(known))
-        watched.journal.before(op, named)
-        for role in rules.hidden_writes(op, named):
+        hidden = rules.hidden_writes(op, named)
+        if written or hidden:
+            watched.journal.save(tensor for role, tensor in given if role in written or role in hidden)
+        for role in hidden:
             watched.note_write(named[role])
         results: Results | None = None
         if op.namespace != "aten" and any(known):

@@ -135,7 +135,7 @@ class Watch:
         """Why a value that this lane has left behind cannot be kept. One that `is_shared` is kept just as it is."""
         replica, tags = self._replica, self.seen.tags
         for own in self._image.inside(value):
-            if type(own) is Count:
+            if self.seen.counts.shows_in(own):
                 return "the batch size"
             if type(own) is int and replica.is_copy(own):
                 return "the id of a submodule or a weight"
@@ -155,7 +155,7 @@ class Watch:
 
     def layout(self, output: Any) -> Layout:
         """How to join each leaf of the opened output."""
-        layout = Layout(is_complete=not self.seen.has_items)
+        layout, shows_in = Layout(is_complete=not self.seen.has_items), self.seen.counts.shows_in
         for path, leaf in tree.leaves(output, tree.Path("output")):
             if isinstance(leaf, Tensor):
                 self.seen.use(leaf, is_read=True)
@@ -165,7 +165,7 @@ class Watch:
                     layout.losses[path.keys] = tag.pool
             elif type(leaf) is Count and leaf.grows_as(1):
                 layout.joins[path.keys] = Join.SUM
-            elif not isinstance(leaf, PackedSequence) and any(type(own) is Count for own in self._image.inside(leaf)):
+            elif not isinstance(leaf, PackedSequence) and any(map(shows_in, self._image.inside(leaf))):
                 layout.joins[path.keys] = "it depends on the batch size"
             else:
                 layout.joins[path.keys] = Join.FIRST if layout.is_complete else Join.LANES

@@ -33,6 +33,7 @@ class Watched:
         self.base: types.FrameType | None = None  # the frame that calls forward
         self.site: Hashable = None  # the torch call under way
         self.depth = 0  # how many of the watch's handlers are running
+        self.idle_tracer: Any = None  # the trace function, if it pays to turn it off while a handler runs
         self.paused = 0  # how many functions are running whose results are known without following them
         self.stopped: Stop | None = None
         self.doubted: Stop | None = None

@@ -73,6 +73,15 @@ def test_python_values_are_one_devices_unless_forward_was_written_for_lanes():
     assert wrap(module, 2, out_dims={"name": None})(x)["name"] == "net"
 
 
+@pytest.mark.parametrize("spell", [lambda x: str(len(x)), lambda x: f"got {x.shape}", lambda x: f"{x.sum():.3f}"])
+def test_text_that_is_made_from_the_batch(spell):
+    x = randn(8, 2)
+    assert wrap(Function(lambda _, x: spell(x)))(x) == spell(x)
+    model = wrap(Function(lambda self, x: self.log.append(spell(x)), log=[]))
+    model(x)
+    assert model.log == [spell(x)]
+
+
 @pytest.mark.parametrize("options", [{}, {"micro_batch": 3}, {"balance": [1, 5, 0, 2]}])
 @pytest.mark.parametrize(("scalars", "reduce"), [("row_mean", torch.mean), ("sum", torch.sum)])
 def test_a_models_own_loss_is_exact_for_uneven_shards(scalars, reduce, options):

@@ -1,5 +1,6 @@
 """The benchmarks at tiny sizes: their results, labels and checks. Nothing here asserts on a time."""
 
+import argparse
 import dataclasses
 import functools
 import importlib.machinery
@@ -15,8 +16,8 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import compare, memory, run, targets, threads
-from benchmarks.harness import peers, timing, workloads
+from benchmarks import compare, memory, overhead, run, targets, threads
+from benchmarks.harness import mixing, peers, timing, worker, workloads
 from benchmarks.harness.contest import TOLERANCE, Contest
 from benchmarks.harness.ddp import RankError, Ranks
 from benchmarks.harness.machine import ROOT, Machine
@@ -45,13 +46,15 @@ def test_labels_say_what_the_hardware_is(kind, gpus, lanes, label):
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 @pytest.mark.parametrize("training", [True, False])
-def test_the_check_of_each_workload_sees_rows_on_the_wrong_lane(name, training):
+def test_each_workload_stays_on_replicas_and_its_check_sees_rows_on_the_wrong_lane(name, training):
     try:
         workload = workloads.make(name, full=False)
     except ModuleNotFoundError as error:
         pytest.skip(str(error))
     swapped = dataclasses.replace(workload, x=workload.x.roll(len(workload.x) // 2, 0))
-    right, wrong = (peers.make(peers.SHARDS, w, CPU_LANES).outcome(training) for w in (workload, swapped))
+    ours = peers.make(peers.OURS, workload, CPU_LANES)
+    right, wrong = ours.outcome(training), peers.make(peers.SHARDS, swapped, CPU_LANES).outcome(training)
+    assert peers.detours(ours.model) == []
     assert peers.difference(wrong, right) > 10 * TOLERANCE
 
 
@@ -107,7 +110,7 @@ def test_run_checks_labels_and_draws_each_case(tmp_path, capsys):
 
 @pytest.mark.virtual
 def test_run_fails_when_a_result_differs(tmp_path, capsys, monkeypatch):
-    def centred(full):  # no split gives what one device gives
+    def centred(full):  # it differs from the reference, which runs shard by shard
         class Centred(nn.Linear):
             def forward(self, x):
                 return super().forward(x - x.mean(0))
@@ -117,7 +120,9 @@ def test_run_fails_when_a_result_differs(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(workloads.WORKLOADS, "centred", centred)
     arguments = ["--workloads", "centred", "--devices", "2", "--modes", "inference", "--rounds", "1"]
     assert run.main([*arguments, "--json", str(tmp_path / "run.json")]) == 1
-    assert "DIFFERS" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "DIFFERS" in output
+    assert "calls ran once" in output
 
 
 @pytest.mark.virtual
@@ -213,6 +218,30 @@ def test_memory_shows_the_pile_up_and_skips_a_missing_library(tmp_path, capsys, 
     assert [figure["value"] for figure in results["figures"]] == [max(row[peers.OURS]) / row[peers.THEIRS][0]]
     assert status == 1
     assert "MISSED" in capsys.readouterr().out
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("name", mixing.MIXING)
+def test_a_model_that_runs_once_is_spread_from_its_first_call(name):
+    ours, one = worker.fullest(name)
+    assert one / 4 < ours <= overhead.FULLEST * one
+
+
+@pytest.mark.virtual
+def test_overhead_times_steps_that_are_watched_and_steps_that_are_not(monkeypatch):
+    monkeypatch.setitem(workloads.WORKLOADS, "tiny", functools.partial(workloads.deep_stack, blocks=1))
+
+    def new(function, *arguments):
+        return getattr(worker, function)(*arguments)
+
+    options = argparse.Namespace(only=["steady", "watched"], rounds=3)
+    try:
+        steady, watched = overhead.host_times(new, lambda *_: 1000.0, "tiny", options)
+        assert worker.watches("tiny") == 1 + 3
+    finally:
+        worker.wrapped.cache_clear()
+    assert (steady.target, watched.target) == (overhead.STEADY, overhead.WATCHED)
+    assert all(figure.value > 0 and "against 1000000.0 ms" in figure.detail for figure in (steady, watched))
 
 
 @pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="this Python is free-threaded")

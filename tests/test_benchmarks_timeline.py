@@ -132,8 +132,8 @@ def test_a_dry_recording_has_the_work_of_a_real_one(contestant):
     assert sorted(entry.stream.device for entry in forward) == ([0] if contestant == "one" else [0, 1, 2])
     assert {entry.work.flops for entry in forward} == {2 * 8 * 14 * 14 * 3 * 16 * 16}
     assert {entry.free for entry in forward} == {contestant == "graphs"}
-    # Once the process has had a wrapper, dpfast's optimizer hook runs in every step, with or without one.
-    own = [entry for entry in dry if entry.tag not in ("_torch.compiler", "replicas.mirror")]
+    # Once the process has had a wrapper, dpfast's hooks run in every step, with or without one.
+    own = [entry for entry in dry if entry.tag not in ("_torch.compiler", "_torch.stream_uses", "replicas.mirror")]
     assert any(entry.effort.measured for entry in own) == (contestant != "one")
     assert not any(entry.effort.measured for entry in dry if entry.tag in ("model", "torch.optim"))
     assert any(entry.effort.native_calls for entry in dry) == (contestant not in ("one", "no_extension"))

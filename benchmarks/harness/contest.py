@@ -29,7 +29,7 @@ class Result:
     samples: list[float]
     difference: float  # from the bare model
     agrees: bool
-    warnings: list[str]  # dpfast's, such as that a module could not be captured and ran eagerly
+    warnings: list[str]  # dpfast's, such as that a module could not be captured, and calls that ran once
 
 
 class Contest:
@@ -52,6 +52,8 @@ class Contest:
         if self._ranks:
             samplers[DDP] = functools.partial(self._ranks.seconds, training, repeats)
         heard = {name: _warnings_of(sampler, WARMUP) for name, sampler in samplers.items()}
+        for name, peer in self.peers.items():
+            heard[name] += peers.detours(peer.model)
         samples = timing.interleave(samplers, rounds, warmup=0)
         tolerance = REAL_TOLERANCE if self._real else TOLERANCE
         return {

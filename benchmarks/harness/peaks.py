@@ -32,18 +32,26 @@ def release() -> None:
     torch._C._host_emptyCache()
 
 
-def measure(name: str, workload: Workload, lanes: Sequence[torch.device]) -> Peaks:
+def measure(name: str, workload: Workload, lanes: Sequence[torch.device], from_start: bool = False) -> Peaks:
+    """With `from_start`, the peaks cover the first two steps too."""
     release()
     before = list(map(torch.cuda.memory_allocated, lanes))
+    _reset(lanes)
     peer = peers.make(name, workload, lanes)
     losses = [peer.step().item() for _ in range(2)]
-    for lane in lanes:
-        torch.cuda.reset_peak_memory_stats(lane)
+    earlier = [torch.cuda.max_memory_allocated(lane) * from_start for lane in lanes]
+    _reset(lanes)
     with vgpu.trace() if vgpu.installed() else contextlib.nullcontext() as trace:
         losses.append(peer.step().item())
-        nbytes = [torch.cuda.max_memory_allocated(lane) - held for lane, held in zip(lanes, before, strict=True)]
+        highest = map(max, earlier, map(torch.cuda.max_memory_allocated, lanes))
+        nbytes = [peak - held for peak, held in zip(highest, before, strict=True)]
     weights = 2 * (len(lanes) - 1) * sum(weight.nbytes for weight in peer.trained)
     return Peaks(nbytes, losses, None if trace is None else between_gpus(trace) - weights)
+
+
+def _reset(lanes: Sequence[torch.device]) -> None:
+    for lane in lanes:
+        torch.cuda.reset_peak_memory_stats(lane)
 
 
 def between_gpus(trace: vgpu.Trace) -> int:

@@ -113,6 +113,18 @@ def make(name: str, workload: Workload, lanes: Sequence[torch.device]) -> Peer:
     return Peer(workload, lanes[0], wrappers[name])
 
 
+def detours(model: nn.Module, runs_once: bool = False) -> list[str]:
+    """How dpfast's calls left the way that a figure is meant to show: replicas, or one run beside the shards."""
+    if not isinstance(model, dpfast.FastDataParallel):
+        return []
+    report = model.report()
+    if not runs_once:
+        return [f"{count} of {report.calls} calls ran once, since {why}" for why, count in report.ran_once.items()]
+    on_replicas = report.calls - sum(report.ran_once.values())
+    alone = [finding.seen for finding in report.findings if " alone, since " in finding.seen]
+    return [f"{on_replicas} of {report.calls} calls ran on replicas"] if on_replicas else alone
+
+
 def shard(workload: Workload, index: int, count: int) -> Workload:
     return dataclasses.replace(workload, x=workload.x.chunk(count)[index], y=workload.y.chunk(count)[index])
 

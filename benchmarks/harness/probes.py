@@ -1,4 +1,4 @@
-"""The only private parts of dpfast that the benchmarks use, besides the name of one function in timeline/scopes.py."""
+"""The only private parts of dpfast that the benchmarks use, besides the names in timeline/scopes.py."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ _ROUTE = Route()
 def new_threads() -> contextlib.AbstractContextManager[Any]:
     """Wrappers made in this block share no thread with older ones, so a profile hook for new threads reaches all."""
     return mock.patch.object(workers, "_pools", weakref.WeakValueDictionary())
+
+
+def watches(model: Any) -> int:
+    """How many of a wrapper's calls have run to their end under the watch."""
+    return sum(proof.watches for proof in model._pipeline._proofs._by_kind.values())
 
 
 def scatter(tensors: Sequence[Tensor], devices: Sequence[torch.device], sizes: Sequence[int]) -> object:

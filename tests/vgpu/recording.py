@@ -10,6 +10,7 @@
 | `call` | name, bytes copied from host to host. It is an outermost ATen call, or a named scope such as a `Function` |
 | `node` | name of an autograd node, 0 |
 
+The calls that a `__torch_dispatch__` makes are outermost too, except on torch 2.8.
 In a kernel's JSON a tensor is `[element size, shape, address]`, and the only other values are flags.
 """
 

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 #include <sstream>
+#include <utility>
 
 #include "../vgpu.h"
 
@@ -154,7 +155,16 @@ inline thread_local int depth = 0;
 
 inline bool is_aten(const at::RecordFunction& call) { return std::string_view(call.name()).starts_with("aten::"); }
 
+// A `__torch_dispatch__` is the host's Python again: its time counts, and so do its calls. Torch 2.8 does not name it.
+struct InPython : at::ObserverContext {
+  const int outer = std::exchange(depth, 0);
+};
+
 inline std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call) {
+  if (const std::string_view name = call.name(); name == "PythonDispatchMode" || name == "PythonSubclass") {
+    for (int i = 0; i < depth; ++i) vgpu_pause(false);
+    return std::make_unique<InPython>();
+  }
   vgpu::Paused stopwatch;
   if (is_aten(call)) vgpu_pause(true);
   if (!depth) {
@@ -172,8 +182,10 @@ inline std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call
   return nullptr;
 }
 
-inline void leave(const at::RecordFunction& call, at::ObserverContext*) {
+inline void leave(const at::RecordFunction& call, at::ObserverContext* in_python) {
   if (is_aten(call)) --depth, vgpu_pause(false);
+  if (in_python)
+    for (; depth < static_cast<InPython*>(in_python)->outer; ++depth) vgpu_pause(true);
 }
 
 }  // namespace recorder

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import forks
 from .autograd import backward_id
-from .fallback import Feature, private
+from .fallback import ONE_DEVICE, Feature, private
 
 _T = TypeVar("_T", bound=Tensor)
 _R = TypeVar("_R")
@@ -27,15 +27,22 @@ _REFUSAL = (
     'Pass tensor.full() instead, or build the wrapper with outputs="gathered".'
 )
 
+# The watch needs these too.
+Feature(
+    "redispatching",
+    "torch._C.DispatchKey",
+    "torch._C._DisableTorchDispatch",
+    "torch._ops.OpOverload.has_kernel_for_dispatch_key",
+    without=ONE_DEVICE,
+    probe=lambda: callable(torch.ops.aten.t.default._op_dk),
+)
 subclassing = Feature(
     "subclassing",
     "torch.Tensor._make_wrapper_subclass",
     "torch.Tensor._is_view",
     "torch.Tensor._use_count",
     "torch._C.DisableTorchFunctionSubclass",
-    "torch._C.DispatchKey",
     "torch._C._DisableFuncTorch",
-    "torch._C._DisableTorchDispatch",
     "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._autograd.CreationMeta",
     "torch._C._autograd._set_creation_meta",
@@ -44,11 +51,8 @@ subclassing = Feature(
     "torch._C._set_throw_on_mutable_data_ptr",
     "torch._C._storage_address",
     "torch._C._swap_tensor_impl",
-    "torch._ops.OpOverload.has_kernel_for_dispatch_key",
-    without="large outputs are gathered on the output device",
-    probe=lambda: (
-        callable(torch.ops.aten.t.default._op_dk) and written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
-    ),
+    without="large outputs are gathered on the output device, and a call that runs once stays on the first",
+    probe=lambda: written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")],
 )
 
 
@@ -75,6 +79,8 @@ def hollow(
     is_gradient: bool = False,
 ) -> _T:
     """A tensor with metadata and no memory. C++ that asks for its address gets an error."""
+    if not subclassing.works():
+        raise RuntimeError(str(subclassing))
     tensor = Tensor._make_wrapper_subclass(
         cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device, storage_size=nbytes
     )

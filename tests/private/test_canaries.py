@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import sys
 import threading
 import time
 
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from dpfast import _torch
+from dpfast._torch.operators import schema_of
 from tests.machine import lanes
 
 
@@ -142,6 +144,59 @@ def test_modes_can_be_put_on_another_thread():
     assert seen == ["function", "operator"]
 
 
+def test_canary_observing():
+    seen, x = [], torch.ones(2)
+
+    def note(func, args, kwargs):
+        seen.append(func)
+        return func(*args, **kwargs)
+
+    with _torch.pushed_modes([_torch.FunctionMode(note)], [_torch.operator_mode(note)]):
+        x.neg()
+        with _torch.no_functions():
+            x.sin()
+    assert seen == [torch.Tensor.neg, torch.ops.aten.neg.default, torch.ops.aten.sin.default]
+
+    class Below(torch.Tensor):
+        __torch_function__ = _torch.plain_functions()
+
+    assert type(x.as_subclass(Below).neg()) is torch.Tensor
+
+
+def test_a_mode_sees_inside_an_operator_whose_kernel_is_called_directly():
+    seen, x = [], torch.ones(2)
+    with torch.library._scoped_library("dpfast_canary", "DEF") as library:
+        library.define("opposite(Tensor x) -> Tensor")
+        library.impl("opposite", lambda x: x.neg(), "CompositeExplicitAutograd")
+        with _torch.operator_mode(lambda op, args, kwargs: seen.append(op) or op(*args, **kwargs)):
+            result = _torch.run_kernel(torch.ops.dpfast_canary.opposite.default, x.device, [x], {})
+    assert (seen, result.tolist()) == ([torch.ops.aten.neg.default], [-1, -1])
+
+
+def test_a_backward_pass_tells_which_node_is_running():
+    x, seen = leaf(), []
+    x.register_post_accumulate_grad_hook(lambda _: seen.append(_torch.is_accumulating()))
+    spy(x, lambda node: seen.extend([_torch.function_of(node), _torch.is_accumulating()])).backward()
+    assert seen == [Spy, False, True]
+
+
+def test_canary_redispatching():
+    aten, seen, x = torch.ops.aten, [], torch.ones(2, 2)
+    assert [_torch.is_composite(op) for op in (aten.matmul.default, aten.mm.default)] == [True, False]
+    with _torch.operator_mode(lambda op, args, kwargs: seen.append(op) or op(*args, **kwargs)):
+        _torch.decompose(aten.matmul.default, (x, x), {})
+        with _torch.no_dispatch():
+            x.neg()
+    assert seen == [aten.mm.default]
+
+
+def test_canary_schemas():
+    aten = torch.ops.aten
+    assert schema_of(aten.add_.Tensor) == ({"self": None, "other": None, "alpha": 1}, ("self",), False, "Tensor")
+    assert schema_of(aten.neg.out)[1:] == (("out",), True, "out")
+    assert schema_of(aten.t.default)[1:] == ((), False, "default")  # a view is no write
+
+
 def compiled(function, graphs):
     torch.compiler.reset()
     return torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
@@ -164,6 +219,17 @@ def test_compiled_functions_and_modules_are_recognised():
     assert _torch.is_compiled(compiled(lambda x: x, []))
     assert not _torch.is_compiled(torch.compiler.disable(lambda x: x))
     assert _torch.uncompiled(compiled(module, [])) is _torch.uncompiled(module) is module
+
+
+def test_the_frame_of_a_compiled_function_is_recognised():
+    frames, function, x = [], compiled(lambda x: x + 1, []), leaf()
+    with torch.compiler.set_stance("force_eager"):
+        sys.settrace(lambda frame, *_: frames.append((frame.f_globals["__name__"], frame.f_code.co_name)))
+        try:
+            function(x)
+        finally:
+            sys.settrace(None)
+    assert [frame for frame in frames if _torch.is_compiler_entry(*frame)] == frames[:1]
 
 
 def test_canary_compile_budget():

@@ -19,7 +19,7 @@ import dpfast
 from dpfast import _torch
 from dpfast._torch import fallback
 from dpfast.checking.doctor import examine
-from tests.wrapper.oracle import EXACT, HOME, linear, randn, wrap
+from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, linear, pair, randn, wrap
 
 ROOT = Path(__file__).parents[2]
 APIS = sorted({api for feature in _torch.FEATURES for api in feature.apis})
@@ -89,6 +89,7 @@ def trained(model, batches, call=lambda model, x: model(x)):
     return losses, list(model.parameters())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("api", APIS)
 def test_a_model_trains_to_the_right_numbers_without(api, remove):
     users = remove(api)
@@ -103,6 +104,14 @@ def test_a_model_trains_to_the_right_numbers_without(api, remove):
     said = [str(warning.message) for warning in caught if warning.category is dpfast.DpfastWarning]
     for feature in users:
         assert sum(text.startswith(str(feature)) for text in said) == feature.warned
+
+
+@pytest.mark.filterwarnings("ignore:torch .* has no ")
+@pytest.mark.parametrize("api", APIS)
+def test_a_model_that_mixes_rows_is_right_without(api, remove):
+    remove(api)
+    model, bare = pair(Function(lambda self, x: (y := self.net(x)) - y.mean(0), net=linear()), 2)
+    assert_same_step(model, bare, randn(6, 4))
 
 
 def test_the_warning_and_the_doctor_name_the_api_and_the_loss(remove):

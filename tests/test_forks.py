@@ -87,6 +87,30 @@ def test_nothing_is_kept_of_a_lock_that_is_gone():
     assert len(forks._actions) == before
 
 
+class Stopping(nn.Linear):
+    def forward(self, x, mixes):
+        y = super().forward(x)
+        y = y - y.mean(0) if mixes else y
+        self.stop()
+        return y
+
+
+@pytest.mark.parametrize("mixes", [False, True], ids=["replicas", "once"])
+@pytest.mark.parametrize("earlier_calls", [0, 2])
+def test_a_child_calls_a_wrapper_that_another_thread_was_calling(mixes, earlier_calls):
+    module, x, parent = Stopping(2, 2), torch.randn(4, 2), os.getpid()
+    model, module.stop = dpfast.FastDataParallel(module, ["cpu"] * 2), lambda: None
+    for _ in range(earlier_calls):
+        model(x, mixes)
+
+    def call(stop):
+        module.stop = lambda: os.getpid() == parent and stop()
+        model(x, mixes)
+
+    with stopped_in_a_thread(call):
+        assert holds_in_child(lambda: torch.allclose(model(x, mixes), module(x, mixes)))
+
+
 class Forking(nn.Module):
     def __init__(self, lane, children):
         super().__init__()

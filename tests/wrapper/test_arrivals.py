@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from dpfast import current_lane
 from dpfast._torch import stream_uses
 from dpfast.links import streams
 from dpfast.replicas import arrivals, buckets
@@ -30,6 +31,11 @@ def clipped(self, x):
     return self.last(x)
 
 
+def pickled(self, x):
+    current_lane()  # the watch cannot tell that what is unpickled is the lane's own
+    return x @ pickle.loads(pickle.dumps(self.last._parameters))["weight"].detach()
+
+
 READS = {
     "in order": lambda self, x: self.last(self.first(x)),
     "from another module": lambda self, x: F.linear(x, self.last.weight),
@@ -37,8 +43,8 @@ READS = {
     "state_dict()": lambda self, x: self.first(x) @ self.state_dict()["last.weight"],
     "a copy of the dict": lambda self, x: x @ {**self.last._parameters}["weight"],
     "an update from the dict": lambda self, x: x @ ({} | self.last._parameters)["weight"],
-    "a copy of the module": lambda self, x: x @ pickle.loads(pickle.dumps(self.last._parameters))["weight"].detach(),
-    "functional_call": lambda self, x: torch.func.functional_call(self.last, {"bias": x[0] * 0}, x),
+    "a copy of the module": pickled,
+    "functional_call": lambda self, x: torch.func.functional_call(self.last, {"bias": x.new_zeros(4)}, x),
     "a closure": lambda self, x: self.closure(x),
     "a list": lambda self, x: x @ self.listed[0],
     "a buffer": lambda self, x: x * self.scale,
@@ -46,10 +52,10 @@ READS = {
 }
 
 
-def three_steps(read):
+def three_steps(read, **options):
     modules = [Function(READS[read], first=linear(), middle=linear(), last=linear())]
     modules[0].register_buffer("scale", randn(4))
-    model, bare = pair(modules[0], 3)
+    model, bare = pair(modules[0], 3, **options)
     for module in (model.module, bare):
         weight = module.last.weight
         if read == "a closure":
@@ -59,11 +65,17 @@ def three_steps(read):
         for tensor in [*model.parameters(), *model.buffers(), *bare.parameters(), *bare.buffers()]:
             tensor.detach().mul_(1.5)
         assert_same_step(model, bare, randn(6, 4))
+    assert bool(model.report().ran_once) == bool(options)
 
 
 @pytest.mark.parametrize("read", READS)
 def test_no_way_of_reading_a_weight_comes_too_early(backend, read):
     three_steps(read)
+
+
+@pytest.mark.parametrize("read", READS)
+def test_nor_in_a_call_that_runs_once(read):
+    three_steps(read, whole_batch=True)
 
 
 @pytest.mark.parametrize("read", READS)
@@ -158,7 +170,7 @@ def test_without_its_wait_each_stream_is_in_a_race(monkeypatch, fork, when):
     assert trace.races
 
 
-@pytest.mark.parametrize("options", [{"sent": False}, {"micro_batch": 1}], ids=str)
+@pytest.mark.parametrize("options", [{"sent": False}, {"micro_batch": 1}, {"whole_batch": True}], ids=str)
 def test_a_stream_that_never_forks_finds_the_weights_there_in_any_kind_of_call(options):
     late_fork("no fork", "before", **options)
 

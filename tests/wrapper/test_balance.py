@@ -104,13 +104,15 @@ def test_speed_reads_events_without_blocking():
     assert first > second
 
 
-def hungry():
-    """Holds 2 MiB of activations for each row."""
+def hungry(wasted=0):
+    """Holds 2 MiB of activations for each row. Later lanes also take `wasted` bytes a row, until forward ends."""
 
     def forward(self, x):
+        lane = dpfast.current_lane()
+        _scratch = x.new_empty(len(x) * self.wasted * (lane.index if lane else 0), dtype=torch.uint8)
         return torch.stack([self.net(row).repeat(MIB // 32).tanh().sigmoid().mean() for row in x])
 
-    return Function(forward, net=linear())
+    return Function(forward, net=linear(), wasted=wasted)
 
 
 def leave_free(*sizes):
@@ -167,8 +169,7 @@ def test_memory_follows_another_program_and_recovers_from_running_out():
     assert model.report().rows[1] < 12
 
     leave_free(100 * MIB, 100 * MIB)
-    run = module.function
-    module.function = lambda self, x: (x.new_empty(len(x) * MIB * 3 // 4 * x.device.index), run(self, x))[1]
+    module.wasted = 6 * MIB
     with pytest.raises(torch.OutOfMemoryError, match="The next call gives this device fewer rows"):
         model(torch.randn(28, 4, dtype=torch.float64))
     assert fits(model, 28)
@@ -186,7 +187,7 @@ def test_memory_leaves_out_a_card_with_no_room_for_cublas():
 @pytest.mark.virtual
 def test_a_library_that_finds_no_memory_counts_as_running_out():
     def forward(self, x):
-        if x.device.index == 1 and len(x) == 20:
+        if dpfast.current_lane().index == 1 and len(x) == 20:
             vgpu.set_memory([vgpu.GIB, torch.cuda.memory_reserved(1)])
         return self.net(x)
 

@@ -54,9 +54,7 @@ def test_a_large_batch_is_uploaded_through_a_ring(backend, dim):
 
 @pytest.mark.without_rules("cublas")
 def test_memory_takes_rows_from_a_card_that_spills():
-    module = hungry()
-    run = module.function
-    module.function = lambda self, x: (x.new_empty(len(x) * MIB * 3 // 4 * x.device.index), run(self, x))[1]
+    module = hungry(wasted=6 * MIB)
     leave_free(200 * MIB, 150 * MIB)
     sizes = [torch.cuda.mem_get_info(device)[1] for device in range(2)]
     vgpu.set_memory(sizes, spills=True)

@@ -11,6 +11,7 @@ import weakref
 import pytest
 import torch
 
+from dpfast import current_lane
 from dpfast.lanes import FREE_THREADED
 from dpfast.links import Route
 from tests import machine
@@ -31,7 +32,7 @@ def seen_in_second_call(action=lambda: None):
     model = wrap(Function(lambda self, x: gc.get_threshold()[0], net=mlp()), 2)
     model(randn(2, 4))
     model.module.function = lambda self, x: action() or gc.get_threshold()[0]
-    return model(randn(2, 4))[0]
+    return model(randn(2, 4))
 
 
 def test_the_threshold_is_raised_during_a_call_only(thresholds):
@@ -75,8 +76,12 @@ def test_the_collector_is_left_alone_when_it_is_off_or_the_switch_is(thresholds,
 
 
 def test_what_the_lanes_made_is_free_when_a_call_returns():
-    made = []
-    model = wrap(Function(lambda self, x: made.append(weakref.ref(y := self.net(x))) or y, net=linear()))
+    def forward(self, x):
+        made[current_lane().index] = weakref.ref(y := self.net(x))
+        return y
+
+    made = [None] * 4
+    model = wrap(Function(forward, net=linear()))
     for _ in range(20):
         with torch.no_grad():
             model(randn(8, 4))
@@ -86,10 +91,10 @@ def test_what_the_lanes_made_is_free_when_a_call_returns():
 def test_activations_are_freed_when_their_graph_is_dropped():
     def forward(self, x):
         hidden = self.net(x).tanh()
-        made.append(weakref.ref(hidden.untyped_storage()))
+        made[current_lane().index] = weakref.ref(hidden.untyped_storage())
         return hidden * 2
 
-    made = []
+    made = [None] * 4
     model = wrap(Function(forward, net=linear()))
     output = model(randn(8, 4))
     assert all(reference() is not None for reference in made)
@@ -189,6 +194,7 @@ dpfast._torch.autograd.visit_autograd_threads = lambda indices: visit(indices) o
 """
 
 
+@pytest.mark.long
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     "use",

@@ -96,12 +96,39 @@ def test_fork_rng_gives_its_own_noise_and_leaves_the_later_noise_alone(forked):
     assert torch.equal(model(x), expected)
 
 
+def in_a_fork(self, x, seed):
+    with torch.random.fork_rng([x.device]):
+        torch.manual_seed(seed)
+        return torch.randn_like(x)
+
+
+def from_generator(x, generator):
+    return torch.empty_like(x, device=generator.device).normal_(generator=generator).to(x)
+
+
+SEEDED_INSIDE = {
+    "manual_seed": lambda self, x, seed: (torch.manual_seed(seed), torch.randn_like(x))[1],
+    "on the host": lambda self, x, seed: (torch.manual_seed(seed), torch.randn(x.shape).to(x))[1],
+    "cuda.manual_seed": lambda self, x, seed: (torch.cuda.manual_seed(seed), torch.randn_like(x))[1],
+    "set_rng_state": lambda self, x, seed: (restore(seed), torch.randn_like(x))[1],
+    "fork_rng": in_a_fork,
+    "the default generator": lambda self, x, seed: (
+        torch.cuda.default_generators[x.device.index].manual_seed(seed + 1),
+        torch.randn_like(x),
+    )[1],
+    "a new generator": lambda self, x, seed: from_generator(x, torch.Generator(x.device).manual_seed(seed)),
+    "the module's generator": lambda self, x, seed: from_generator(x, self.generator.manual_seed(seed)),
+}
+
+
 @pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
-def test_seeding_inside_forward_changes_every_lanes_noise_and_repeats_it():
-    model = wrap(Function(lambda self, x, seed: torch.cuda.manual_seed(seed) or torch.randn_like(x)))
-    runs = [model(torch.zeros(4, 4), seed) for seed in (1, 1, 2)]
+@pytest.mark.parametrize("seeding", SEEDED_INSIDE)
+def test_seeding_inside_forward_gives_each_row_its_own_noise_and_repeats_it(seeding):
+    """The first seed is the one that the generators have already."""
+    model = wrap(Function(SEEDED_INSIDE[seeding], generator=torch.Generator().manual_seed(0)))
+    runs = [model(torch.zeros(4, 4, dtype=torch.float64), seed) for seed in (0, 0, 2)]
     assert torch.equal(runs[0], runs[1])
-    assert (runs[1] != runs[2]).all()
+    assert len(torch.cat(runs[1:]).unique()) == 32
     later = wrap(noise())
     assert_distinct_and_repeatable(lambda: later(torch.zeros(4, 4, dtype=torch.float64)), torch.cuda.manual_seed)
 
@@ -165,31 +192,46 @@ def test_legacy_draws_the_numbers_of_data_parallel():
     assert_close(*runs, rtol=0, atol=0)
 
 
-def uniform(generator):
-    return torch.rand((), dtype=torch.float64, generator=generator, device=generator.device.type)
+def uniform(generator, rows):
+    return torch.rand(rows, dtype=torch.float64, generator=generator, device=generator.device.type)
 
 
 GENERATORS = {
     "host": (torch.Generator, uniform),
     "device": (lambda: torch.Generator(HOME), uniform),
-    "python": (random.Random, random.Random.random),
+    "python": (random.Random, lambda generator, rows: [generator.random() for _ in range(rows)]),
     "numpy": (np.random.RandomState, np.random.RandomState.rand),
 }
 
 
 @pytest.mark.parametrize("kind", GENERATORS)
 @pytest.mark.parametrize("given", [True, False], ids=["argument", "attribute"])
-def test_a_generator_of_the_users_own_repeats(kind, given):
+@pytest.mark.parametrize("by_lane", [False, True], ids=["a draw for each row", "written for replicas"])
+def test_a_generator_of_the_users_own_repeats(kind, given, by_lane):
     make, draw = GENERATORS[kind]
-    generator, delays = make(), random.Random(0)
+    generator = make()
 
-    def forward(self, x, generator):
-        time.sleep(delays.random() / 500)
-        return x + draw(generator or self.generator)
+    def on_lane(self, x, generator):
+        time.sleep((4 - dpfast.current_lane().index) / 1000)
+        return anywhere(self, x, generator)
 
-    model = wrap(Function(forward, generator=None if given else generator))
+    def anywhere(self, x, generator):
+        return x + torch.as_tensor(draw(generator or self.generator, len(x))).to(x)
+
+    model = wrap(Function(on_lane if by_lane else anywhere, generator=None if given else generator))
     seed = getattr(generator, "manual_seed", None) or generator.seed
-    assert_distinct_and_repeatable(lambda: model(randn(4, 1) * 0, generator if given else None), seed)
+    assert_distinct_and_repeatable(lambda: model(randn(4) * 0, generator if given else None), seed)
+
+
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_one_draw_from_the_users_generator_serves_the_whole_batch(kind):
+    make, draw = GENERATORS[kind]
+    module = Function(lambda self, x: x + torch.as_tensor(draw(self.generator, 1)).to(x), generator=make())
+    seed, x, runs = getattr(module.generator, "manual_seed", None) or module.generator.seed, randn(4), []
+    for model in (wrap(module), module):
+        seed(1)
+        runs.append([model(x) for _ in range(3)])
+    assert_close(*runs, **EXACT)
 
 
 @pytest.mark.virtual
@@ -199,6 +241,7 @@ def test_rnn_dropout_differs_between_lanes_and_keeps_its_state():
     first, second = model(x)[0]
     assert not torch.equal(first, second)
     model(x)
+    assert not model.report().ran_once
     assert not vgpu._kernels.vgpu_was_reseeded(1)
 
 

@@ -71,10 +71,10 @@ def test_check_finds_that_sync_batchnorm_is_enough(dtype):
 
 def test_check_sees_a_fault_that_is_smaller_than_the_rounding():
     module = Function(lambda self, x: (y := self.net(x)) - 0.01 * y.mean(0), net=convolutions())
-    verdict = dpfast.check(wrap(module, 2), images())
+    verdict = dpfast.check(wrap(module, 2, legacy=True), images())
     assert not verdict.ok
     assert "output differs" in str(verdict)
-    assert "mixes rows" in str(verdict)
+    assert "test_rounding.py:" in str(verdict)
 
 
 def test_check_fails_an_overflow_that_float64_does_not_have():

@@ -103,7 +103,7 @@ def test_chains_equal_those_on_a_plain_tensor(steps, sizes, dim, mode, shared):
         try:
             wanted = torch.autograd.grad(sum(map(weighted_sum, expected)), x) if torch.is_grad_enabled() else None
         except RuntimeError:  # torch refuses to use a chunk whose base was written to
-            return
+            wanted = None
         if wanted is not None:
             torch.testing.assert_close(torch.autograd.grad(sum(map(weighted_sum, actual)), x), wanted)
         torch.testing.assert_close([sharded.plain(value) for value in actual], expected)

@@ -177,6 +177,7 @@ def compare_program(rng, log):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.without_rules("asserts")  # torch refuses some indices
 @pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1000), marks=pytest.mark.long)], ids=str)
 def test_programs_equal_those_on_plain_tensors(seeds):
     outcomes = collections.Counter()

@@ -1,8 +1,7 @@
-"""Every rule in the table against torch's own op samples. DPFAST_ALL_SAMPLES=1 runs them all, and every other op."""
+"""Every rule in the table against torch's own op samples, and every other op too."""
 
 import functools
 import itertools
-import os
 import warnings
 
 import pytest
@@ -14,8 +13,7 @@ from dpfast import sharded
 from dpfast.sharded.table import RULES
 from tests.sharded.making import HOME, compare, randn, shard, uneven, weighted_sum
 
-EVERYTHING = os.environ.get("DPFAST_ALL_SAMPLES") == "1"
-SAMPLES = 200 if EVERYTHING else 4
+SAMPLES = 4
 NAMES = sorted(
     {getattr(key, "overloadpacket", key).__name__ for key in RULES if callable(key)}
     - {"slice_backward", "select_backward", "_is_all_true", "_is_any_true"}  # see chains, distributions, anomalies
@@ -73,14 +71,18 @@ def samples(info):
     dtype = next((d for d in (torch.float64, torch.int64, torch.float32) if d in info.supported_dtypes("cpu")), None)
     if dtype is None:
         return
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd and dtype.is_floating_point):
+    # `sample_inputs` would inspect the stack and seed every device, which takes longer than the ops.
+    for sample in info.sample_inputs_func(info, "cpu", dtype, info.supports_autograd and dtype.is_floating_point):
         first = sample.input[0] if isinstance(sample.input, (list, tuple)) and sample.input else sample.input
         if isinstance(first, torch.Tensor) and first.layout == torch.strided and first.numel() > 1:
             yield from ((sample, first, dim) for dim in range(first.ndim) if first.shape[dim] > 1)
 
 
 def agrees(info, sample, first, dim):
-    """Compare one sample, with its first tensor sharded on `dim`. Returns whether it ran without a join."""
+    """Compare one sample, with its first tensor sharded on `dim`. Returns whether it ran without a join.
+
+    None if torch itself cannot run the sample on this device.
+    """
     joins, outcomes = [], []
     for prepare in (torch.clone, lambda tensor: shard(tensor, uneven(tensor.shape[dim]), dim, joins)):
         leaves = []
@@ -92,13 +94,14 @@ def agrees(info, sample, first, dim):
 
         given, args, kwargs = tree_map_only(torch.Tensor, move, (sample.input, sample.args, sample.kwargs))
         try:
-            torch.manual_seed(0)
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                generator.manual_seed(0)
             results = tree_leaves(info.op(given, *args, **kwargs))
             tracked = [r.real for r in results if torch.is_tensor(r) and r.requires_grad and r.layout == torch.strided]
             grads = torch.autograd.grad(sum(map(weighted_sum, tracked)), leaves, allow_unused=True) if tracked else ()
         except Exception:
             if prepare is torch.clone:
-                return False  # the sample does not run on this device at all
+                return None
             raise
         stayed = not joins
         outcomes.append(tree_map_only(torch.Tensor, sharded.plain, (results, grads)))
@@ -119,20 +122,26 @@ def test_rule_agrees_with_torch_and_keeps_the_shards(name):
     for info in infos:
         cases = list(itertools.islice(samples(info), 200))
         step = max(1, len(cases) // SAMPLES) | 1  # odd, so that it does not always land on one axis
-        stayed += sum(agrees(info, *case) for case in cases[::step])
+        stayed += sum(bool(agrees(info, *case)) for case in cases[::step])
         stayed = stayed or any(agrees(info, *case) for case in cases)
     assert stayed, "every sample joined, so the rule never ran"
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("part", range(40) if EVERYTHING else [7])
-def test_any_other_op_is_right(part):
-    ran = 0
-    for info in op_infos()[part::40]:
-        for case in itertools.islice(samples(info), 6 if EVERYTHING else 2):
-            agrees(info, *case)
-            ran += 1
-    assert ran
+@pytest.mark.long
+def test_any_other_op_is_right():
+    tried, compared = set(), set()
+    for info in op_infos():
+        if info.name.startswith("jiterator"):  # these compile kernels, and are no operators
+            continue
+        for case in [case for case in itertools.islice(samples(info), 15) if case[1].numel() < 2000][::3]:
+            tried.add(info.name)
+            try:
+                if agrees(info, *case) is not None:
+                    compared.add(info.name)
+            except Exception as error:
+                raise AssertionError(f"{info.name} differs from torch") from error
+    assert len(compared) > max(450, 0.95 * len(tried)), f"torch could run no sample of {sorted(tried - compared)}"
 
 
 STAYING = {

@@ -32,3 +32,4 @@ def test_decoding():
     assert type(assert_same_step(model, bare, randn(7, 3, 4, 4))).__name__ == "DecoderOutput"
     latents = randn(5, 2, 4, 4)
     assert_close(model.method("decode")(latents, return_dict=False), bare.decode(latents, return_dict=False), **EXACT)
+    assert model.report().ran_once == {}

@@ -22,6 +22,7 @@ def test_pipeline_with_a_wrapped_unet_samples_and_saves_whole(tmp_path):
     pipeline.unet = wrapper = dpfast.FastDataParallel(unet, LANES)
     assert_close(images(pipeline), wanted)
     assert wrapper.report().rows == [2, 2, 2, 0]
+    assert wrapper.report().ran_once == {}
 
     pipeline.save_pretrained(tmp_path)
     assert pipeline.unet is wrapper

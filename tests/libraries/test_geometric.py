@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.nn import GCNConv, SAGEConv, global_add_pool
 
-from dpfast import DpfastWarning, check
+from dpfast import check
 from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, pair, randn, wrap
 
 
@@ -33,18 +33,19 @@ def test_a_batch_is_split_by_graph(options):
     model, bare = pair(Net(), **options)
     assert_same_step(model, bare, Batch.from_data_list(graphs(7)), randn(7))
     assert options or model.report().rows == [2, 2, 2, 1]
+    assert model.report().ran_once == {}
 
 
 def test_check_passes_a_batch():
     assert check(wrap(Net()), Batch.from_data_list(graphs(7))).ok
 
 
-def test_a_list_of_graphs_is_told_and_items_cuts_it():
-    with pytest.raises(DpfastWarning, match=r'Nothing is cut.*in_dims=\{"data": "items"\}'):
-        wrap(Net())(graphs(8))
-    with pytest.raises(DpfastWarning, match=r'in_dims=\{"data": "items"\}'):
-        wrap(Net())(graphs(8), randn(8))
-    assert_same_step(*pair(Net(), in_dims={"data": "items"}), graphs(8))
+def test_a_list_of_graphs_runs_once_unless_items_cuts_it():
+    assert_same_step(*pair(Net()), graphs(8))
+    assert_same_step(*pair(Net()), graphs(8), randn(8))
+    model, bare = pair(Net(), in_dims={"data": "items"})
+    assert_same_step(model, bare, graphs(8))
+    assert model.report().ran_once == {}
 
 
 def test_one_graph_goes_whole_beside_a_batch_of_its_nodes():
@@ -77,9 +78,10 @@ def test_heterogeneous_graphs():
     assert_same_step(*pair(module, 3), Batch.from_data_list(samples))
 
 
-@pytest.mark.parametrize(("name", "message"), [("pos", "pos was added"), ("x", "x of a Batch has changed its length")])
-def test_a_batch_that_was_changed_is_refused(name, message):
+@pytest.mark.parametrize("name", ["pos", "x"])
+def test_a_batch_that_was_changed_cannot_be_cut_and_runs_once(name):
     batch = Batch.from_data_list(graphs(4))
     batch[name] = randn(40, 3)
-    with pytest.raises(ValueError, match=message):
-        wrap(Net())(batch)
+    model, bare = pair(Function(lambda self, data: (self.conv(data.x, data.edge_index), data[name]), conv=Net().conv))
+    assert_same_step(model, bare, batch)
+    assert model.report().ran_once

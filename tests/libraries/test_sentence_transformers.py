@@ -44,6 +44,7 @@ def test_trainer_under_a_patch(model, loss, tmp_path):
         results.append((models.logged(trainer), own.state_dict()))
     assert_close(results[1], results[0], rtol=1e-4, atol=1e-5)
     assert all(trainer.model_wrapped.report().rows)
+    assert trainer.model_wrapped.report().ran_once == {}
 
 
 @pytest.mark.parametrize("settings", [{}, {"convert_to_tensor": True, "normalize_embeddings": True, "batch_size": 2}])
@@ -51,3 +52,4 @@ def test_encode_on_every_lane(model, settings):
     texts, wrapper = models.texts(11), dpfast.FastDataParallel(model, LANES)
     assert_close(wrapper.method("encode", in_dims="items")(texts, **settings), model.encode(texts, **settings))
     assert wrapper.report().rows == [3, 3, 3, 2]
+    assert wrapper.report().ran_once == {}

@@ -1,4 +1,4 @@
-"""No false alarms: sound models raise no warning, and pass `check`.
+"""No false alarms: sound models stay on replicas, raise no warning, and pass `check`.
 
 Each lane's rows, or the batch's, equal another of the model's sizes: channels, classes, heads, tokens or pixels.
 """
@@ -10,7 +10,7 @@ import timm
 import torch
 import transformers as hf
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, rnn
 from torchvision import models
 from torchvision.models import convnext, efficientnet, regnet, segmentation
 
@@ -53,6 +53,34 @@ class Translator(nn.Transformer):
         return super().forward(*[x.transpose(0, 1)] * 2).transpose(0, 1)
 
 
+class Packed(nn.LSTM):
+    def forward(self, x, lengths):
+        packed = rnn.pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        output, (hidden, _) = super().forward(packed)
+        padded, _ = rnn.pad_packed_sequence(output, batch_first=True, total_length=x.shape[1])
+        return {"states": padded, "loss": hidden[-1].square().mean()}
+
+
+class Remembering(nn.Linear):
+    """It counts its calls, and caches a table."""
+
+    calls, table = 0, None
+
+    def forward(self, x):
+        self.calls += 1
+        if self.table is None:
+            self.table = torch.arange(2.0, device=x.device)
+        return {"loss": (super().forward(x) * self.calls + self.table).square().mean()}
+
+
+def sequences(rows):
+    return {"x": torch.randn(rows, 4, 2), "lengths": 1 + torch.arange(rows) % 4}
+
+
+def mixtral():
+    return llama(hf.MixtralConfig, num_local_experts=2, experts_implementation="eager")
+
+
 def from_timm(name, **options):
     return functools.partial(timm.create_model, name, **CLASSES, **options)
 
@@ -86,7 +114,7 @@ TRANSFORMERS = {
     "gpt2": (lambda: gpt2(dropout=0.1), text(2)),
     "gpt2 with its loss": (gpt2, text(8, "labels")),
     "llama": (llama, text(8)),
-    "mixtral": (lambda: llama(hf.MixtralConfig, num_local_experts=2, experts_implementation="eager"), text(4)),
+    "mixtral": (mixtral, text(4, "labels")),
     "bert": (bert, text(2)),
     "bert with attentions": (lambda: bert(hf.BertModel, output_attentions=True, output_hidden_states=True), text(2)),
     "bert for questions": (lambda: bert(hf.BertForQuestionAnswering), text(8)),
@@ -103,6 +131,8 @@ TORCH = {
     "parametrized spectral norm": (lambda: convolutions(parametrizations.spectral_norm), images(2, "input")),
     "weight norm": (lambda: convolutions(nn.utils.weight_norm), images(2, "input")),
     "parametrized weight norm": (lambda: convolutions(parametrizations.weight_norm), images(2, "input")),
+    "packed lstm": (lambda: Packed(2, 2, bidirectional=True), sequences),
+    "counter and cache": (lambda: Remembering(2, 2), lambda rows: {"x": torch.randn(rows, 2)}),
     "transformer": (lambda: Translator(8, 2, 1, 1, 8), lambda rows: {"x": torch.randn(rows, 2, 8)}),
 }
 GROUPS = {"torchvision": TORCHVISION, "timm": TIMM, "transformers": TRANSFORMERS, "torch": TORCH}
@@ -116,8 +146,10 @@ def test_no_false_alarm(name):
     module = make().to(HOME).train()
     model = wrap(module)
     for rows in (8, 7, 4):  # a lane has 2, then 2 or 1, then 1
-        model(**batch(rows))
-    assert not [finding for finding in model.report().findings if "lost" in finding]
+        output = model(**batch(rows))
+        assert not isinstance(output, dict) or "loss" not in output or output["loss"].shape == (4,)
+    # transformers adds its hooks in the first call that asks for attentions, and they must reach the user's module.
+    assert sum(model.report().ran_once.values()) == ("with attentions" in name), model.report()
     normalises = any(isinstance(layer, nn.BatchNorm2d) for layer in module.modules())
     result = dpfast.check(wrap(module, sync_batchnorm=normalises), **batch(8))
     assert result.ok, result

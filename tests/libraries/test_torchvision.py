@@ -37,3 +37,4 @@ def test_mask_rcnn_trains_and_detects_in_order():
         actual, expected = model.eval()(images), bare.eval()([image.to(LANES[0]) for image in images])
     assert [found["masks"].shape for found in actual] == [(3, 1, *image.shape[1:]) for image in images]
     assert_close(actual, expected)
+    assert model.report().ran_once == {}

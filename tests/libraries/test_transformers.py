@@ -50,6 +50,7 @@ def test_cache_from_the_last_call_is_fed_back(make, outputs):
         assert type(ours) is type(theirs)
         assert_close(actual.logits, expected.logits)
     assert_close(contents(ours), contents(theirs))
+    assert model.report().ran_once == {}
 
 
 @pytest.mark.parametrize(
@@ -95,6 +96,7 @@ def test_encoder_decoder_cache():
         ours, theirs = actual.cache, expected.cache
         assert_close(actual.logits, expected.logits)
     assert_close(contents(ours), contents(theirs))
+    assert model.report().ran_once == {}
 
 
 @pytest.mark.parametrize("outputs", ["gathered", "sharded"])
@@ -141,6 +143,8 @@ def test_generate(make, how):
     generate = model.method("generate", pad_value=2)
     for _ in range(2):
         assert_close(generate(ids, **settings), bare.generate(ids, **settings))
+    assert bool(model.report().ran_once) == ("num_beams" in how), model.report()  # beams are numbered across the batch
+    assert not any("alone" in finding for finding in model.report().findings)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -16,7 +16,7 @@ SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Journal:
-    """Told of what each op will write, and of what it has made. Old values wait on the host, where they take no GPU's memory."""
+    """Told of what each op will write, and of what it has made. Old values wait on the host, off the GPUs."""
 
     def __init__(self) -> None:
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -19,6 +20,14 @@ from . import losses
 _ITEMS = "num_items_in_batch"
 
 
+@dataclasses.dataclass
+class _Filled:
+    """An output, and what the model has put into the dict of features that it was given."""
+
+    output: Any
+    features: dict[Any, Any]
+
+
 class LaneModel(nn.Module):
     """On replicas, each loss in its output becomes what the whole batch's loss is made of."""
 
@@ -29,13 +38,24 @@ class LaneModel(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         lane = active_lane()
         if lane is None or once.running() is not None:
-            return self.model(*args, **kwargs)
+            return self._filling(*args, **kwargs)
         exact = Exact()
         kwargs |= {name: losses.Labels.of(kwargs[name], exact) for name in labels_among(kwargs, self.label_names)}
         if kwargs.get(_ITEMS) is not None:
             kwargs[_ITEMS] = losses.Items.of(torch.as_tensor(kwargs[_ITEMS], device=lane.device), exact)
         with exact.checking():
-            return losses.itemised(self.model(*args, **kwargs), lane.size, exact)
+            return losses.itemised(self._filling(*args, **kwargs), lane.size, exact)
+
+    def _filling(self, /, *args: Any, **kwargs: Any) -> Any:
+        """sentence-transformers' models add to their argument. As outputs, those entries keep the call on replicas."""
+        if not args or type(given := args[0]) is not dict:
+            return self.model(*args, **kwargs)
+        features = dict(given)
+        output = self.model(features, *args[1:], **kwargs)
+        for key in given.keys() - features.keys():
+            del given[key]  # for the watch to see
+        added = {key: value for key, value in features.items() if key not in given or given[key] is not value}
+        return _Filled(output, added) if added else output
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.generate(*args, **kwargs)  # type: ignore[operator]
@@ -46,12 +66,20 @@ def labels_among(kwargs: Mapping[str, Any], names: Collection[str] = ()) -> list
 
 
 def wrap_labelled(model: nn.Module, label_names: Collection[str], options: Mapping[str, Any]) -> FastDataParallel[Any]:
-    """Pass the result's output to `losses.settled`."""
+    """Call the result with `call_labelled`."""
     parts = options.get("whole_batch", ())
     if isinstance(parts, (list, tuple, str)):
         parts = [_below(model, part) for part in ([parts] if isinstance(parts, str) else parts)]
     own = {**options, "scalars": "row_mean", "whole_batch": parts, "in_dims": _both_ways(model, options.get("in_dims"))}
     return FastDataParallel(LaneModel(model, label_names), **own)
+
+
+def call_labelled(wrapper: FastDataParallel[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    output = losses.settled(wrapper(*args, **kwargs))
+    if type(output) is _Filled:
+        args[0].update(output.features)
+        return output.output
+    return output
 
 
 def _below(model: nn.Module, part: Any) -> Any:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,13 +42,21 @@ _KEEPS = (
 )
 
 
+class _Count(NamedTuple):
+    """What a total is divided by: `max(labels, least) + extra`, of which only `labels` adds up over the lanes."""
+
+    labels: Tensor
+    least: float = 0.0
+    extra: float = 0.0
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Term:
-    """One reduction in one lane: `value` is `total / count`, or just `total` if there is no count."""
+    """One reduction in one lane: `value` is `total` over `count`, or just `total` if there is no count."""
 
     value: Tensor
     total: Tensor
-    count: Tensor | None
+    count: _Count | None
 
     def detached(self) -> _Term:
         return _Term(self.value.detach(), self.total.detach(), self.count)
@@ -59,11 +67,12 @@ class _LossParts:
     """Stands for a loss in an output. The entries of each tensor add up to the whole batch's value."""
 
     totals: tuple[Tensor, ...]
-    counts: tuple[Tensor | None, ...]
+    counts: tuple[_Count | None, ...]
 
 
 class _Followed(Tensor):
     exact: Exact
+    guarded: _Count | None = None  # for a count of labels that has been kept from zero
 
     @classmethod
     def of(cls, tensor: Tensor, exact: Exact) -> Any:
@@ -100,7 +109,12 @@ class _Followed(Tensor):
             kind = Items if Items in kinds else Labels
             if type(result) is tuple and len(_tensors(result)) == len(result):
                 return tuple(kind.of(piece, exact) for piece in result)
-            return kind.of(result, exact) if isinstance(result, Tensor) else result
+            if not isinstance(result, Tensor):
+                return result
+            guarded = None if result.ndim or kind is Items else _guarded(exact, name, result, args, kwargs)
+            followed = result if type(result) is kind else kind.of(result, exact)
+            followed.guarded = guarded
+            return followed
 
 
 class Labels(_Followed):
@@ -139,7 +153,7 @@ def settled(output: Any) -> Any:
         if type(value) is not _LossParts:
             return value
         pairs = zip(value.totals, value.counts, strict=True)
-        terms = (_added(total) if count is None else _added(total) / _added(count) for total, count in pairs)
+        terms = (_added(total) if count is None else _added(total) / _divisor(count) for total, count in pairs)
         return functools.reduce(torch.add, terms)
 
     return _replaced(tree.opened(output, "The output"), change, {})
@@ -147,6 +161,12 @@ def settled(output: Any) -> Any:
 
 def _added(entries: Tensor) -> Tensor:
     return sharded.plain(entries).sum()
+
+
+def _divisor(count: _Count) -> Tensor:
+    labels = _added(count.labels)
+    labels = labels.clamp(min=count.least) if count.least else labels
+    return labels + count.extra if count.extra else labels
 
 
 def _replaced(node: Any, change: Callable[[Any], Any], done: dict[int, Any]) -> Any:
@@ -166,12 +186,14 @@ def _parts(exact: Exact, loss: Tensor, slopes: dict[_Term, Any], rows: int) -> _
     with _torch.no_subclass_function(), exact.unfollowed():
         rest = _wide(loss) - sum(slope * _wide(term.value) for term, slope in slopes.items())
         totals = [rest * rows, *(slope * term.total for term, slope in slopes.items())]
-        counts = [rest.new_full((), rows), *(term.count for term in slopes)]
-        vectors = [tuple(x if x is None else x.reshape(1) for x in column) for column in (totals, counts)]
-    for vector in (*vectors[0], *vectors[1]):
-        if vector is not None:
-            exact.mark_as_sum(vector)
-    return _LossParts(*vectors)  # type: ignore[arg-type]
+        counts = [_Count(rest.new_full((), rows)), *(term.count for term in slopes)]
+        parts = _LossParts(
+            tuple(total.reshape(1) for total in totals),
+            tuple(count and count._replace(labels=count.labels.reshape(1)) for count in counts),
+        )
+    for vector in (*parts.totals, *(count.labels for count in parts.counts if count)):
+        exact.mark_as_sum(vector)
+    return parts
 
 
 def _mean(exact: Exact, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -181,24 +203,41 @@ def _mean(exact: Exact, func: Callable[..., Any], args: Sequence[Any], kwargs: d
         count, wide = means.denominator(func, args, kwargs), means.wide(value.dtype)
         count = count.to(wide) if isinstance(count, Tensor) else value.new_full((), count, dtype=wide)
         value = torch.where(count != 0, value, 0)  # the mean of a shard whose labels are all ignored is NaN
-        term = _Term(value, _wide(value) * count, count)
+        term = _Term(value, _wide(value) * count, _Count(count))
     return _loss(exact, term)
+
+
+def _guarded(exact: Exact, name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> _Count | None:
+    """As in `mask.sum().clamp(min=1)`, or `mask.sum() + 1e-8`."""
+    first, *numbers = *args, *kwargs.values()
+    if type(first) is not Labels or first.ndim:
+        return None
+    if name in _KEEPS:
+        return first.guarded if result.is_floating_point() or result.dtype == first.dtype else None
+    if result is first or len(numbers) != 1 or type(numbers[0]) not in (int, float) or not exact.is_sum(first):
+        return None
+    with exact.unfollowed():
+        if name in ("clamp", "clamp_min", "clip") and "max" not in kwargs:
+            return _Count(first.clone(), least=numbers[0])
+        return _Count(first.clone(), extra=numbers[0]) if name in ("add", "radd") else None
 
 
 def _is_quotient(exact: Exact, total: Any, count: Any = None, *others: Any) -> bool:
     """As in `(losses * mask).sum() / mask.sum()`, or `losses.sum() / num_items_in_batch`."""
     if type(total) is not Tensor or type(count) not in (Labels, Items) or total.ndim or count.ndim:
         return False
-    is_counted = type(count) is Items or (exact.is_sum(count) and not count.requires_grad)
+    is_counted = type(count) is Items or count.guarded is not None or exact.is_sum(count)
     return total.is_floating_point() and exact.is_sum(total) and is_counted
 
 
-def _quotient(exact: Exact, in_place: bool, total: Tensor, count: Tensor) -> Tensor:
+def _quotient(exact: Exact, in_place: bool, total: Tensor, count: _Followed) -> Tensor:
     with exact.unfollowed():
         if type(count) is Items:
             term = _Term(value := total / count, _wide(value), None)
         else:
-            term = _Term(total / torch.where(count != 0, count, 1), wide := _wide(total), count.to(wide.dtype))
+            own, wide = count.guarded or _Count(count), _wide(total)
+            own = own._replace(labels=own.labels.to(wide.dtype, copy=True))
+            term = _Term(total / torch.where(count != 0, count, 1), wide, own)
         if in_place:
             total.copy_(term.value)
     if in_place:

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from .. import _torch, tree
 from ..inputs import signature_of
 from ..wrapper import FastDataParallel
-from . import losses
-from .labelled import labels_among, wrap_labelled
+from .labelled import call_labelled, labels_among, wrap_labelled
 from .redirect import Redirect, redirected
 
 _HOOKS = (_torch.FORWARD_HOOKS, _torch.FORWARD_PRE_HOOKS, _torch.BACKWARD_HOOKS, _torch.BACKWARD_PRE_HOOKS)
@@ -56,7 +55,7 @@ class SplitSubmodules:
         if wrapper is None or (wrapper.module if is_plain else wrapper.module.model) is not module:
             wrapper = FastDataParallel(module, **options) if is_plain else wrap_labelled(module, (), options)
             self.wrappers[name, is_plain] = wrapper
-        return losses.settled(wrapper(*args, **kwargs))
+        return call_labelled(wrapper, args, kwargs)
 
     def _options_for(self, name: str, module: nn.Module) -> dict[str, Any]:
         """Those entries of `whole_batch` and `in_dims` that name something of this module."""

@@ -10,8 +10,7 @@ from torch import nn
 
 from ..report import Report
 from ..wrapper import TorchDataParallel
-from . import losses
-from .labelled import wrap_labelled
+from .labelled import call_labelled, wrap_labelled
 
 
 class TrainerModel(TorchDataParallel):
@@ -24,7 +23,7 @@ class TrainerModel(TorchDataParallel):
         vars(self)["_lanes"] = wrap_labelled(prepared, label_names, options)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return losses.settled(self._lanes(*args, **kwargs))
+        return call_labelled(self._lanes, args, kwargs)
 
     def generate_on_lanes(self, *args: Any, **kwargs: Any) -> Any:
         """Rows that end early are filled as `generate` fills them."""

@@ -138,7 +138,10 @@ class Exact:
         has_sums = any(type(tag) is Partial and tag.pool is Pool.SUM for tag in given)
         if pool is Pool.MEAN and (ignores or has_sums):
             self.refuse(f"{name} averages by a count that does not come from the labels")
-        # torch's own losses divide by sizes that the watch never sees, as kl_div does for "batchmean".
+        # TorchScript and torch's own functions divide by sizes that the watch never sees, unless a `reduction` tells.
         site: Any = self._watched.site
-        if has_sums and name in _SCALINGS and (site is None or site[0].__name__.strip("_") not in _SCALINGS):
+        is_known = site is not None and (
+            site[0].__name__.strip("_") in _SCALINGS or "mean" in site or "batchmean" in site
+        )
+        if has_sums and name in _SCALINGS and not is_known:
             self.refuse("a loss is divided by what may be the batch size")

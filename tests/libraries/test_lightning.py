@@ -219,7 +219,7 @@ LOSSES = {
     "contrastive": (lambda y, _: [F.cross_entropy(y @ y.T, torch.arange(len(y), device=y.device))], {"head"}),
     "extreme": (lambda y, _: [y.max()], {"head"}),
     "stacked means": (lambda y, _: [torch.stack([y.mean(), y.square().mean()])], {"head"}),
-    "soft targets": (lambda y, _: [F.cross_entropy(y, y.detach().flip(1).softmax(1))], {"head"}),
+    "soft targets": (lambda y, _: [F.cross_entropy(y, y.detach().flip(1).softmax(1))], set()),
 }
 
 

@@ -187,10 +187,10 @@ def test_captums_input_methods(method):
 @pytest.mark.parametrize("steps", ["in forward", "one a call"])
 def test_spiking_neurons_that_keep_their_potential(kind, steps):
     snntorch = pytest.importorskip("snntorch")
-    options = {"Synaptic": {"alpha": 0.5}, "RLeaky": {"all_to_all": False, "V": 0.5}}.get(kind, {})
+    options = {"Synaptic": {"alpha": 0.5}, "RLeaky": {"all_to_all": False, "V": torch.full((4,), 0.5)}}.get(kind, {})
 
     def make():
-        neurons = getattr(snntorch, kind)(beta=0.9, threshold=0.2, init_hidden=True, **options)
+        neurons = getattr(snntorch, kind)(beta=0.9, threshold=0.2, init_hidden=True, **copy.deepcopy(options))
         layers = linear(), neurons, Function(lambda _, spikes: spikes.double()), linear()
         return Function(unrolled if steps == "in forward" else step, net=nn.Sequential(*layers))
 

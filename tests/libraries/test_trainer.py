@@ -228,7 +228,8 @@ def own_mask(logits, labels, **_):
 
 
 def floored_count(logits, labels, **_):
-    return F.cross_entropy(logits, labels, reduction="sum") / (labels != -100).sum().clamp(min=1)
+    total, count = F.cross_entropy(logits, labels, reduction="sum"), (labels != -100).sum()
+    return total / count.clamp(min=1) + total / count.clamp_min(30).float() + total / (count + 0.5)
 
 
 def distilled(logits, labels, **_):
@@ -256,7 +257,7 @@ def tagged_rows():
 @pytest.mark.parametrize(
     "criterion",
     [
-        *(weighted, weighted_errors, masked_mean, mixture, summed, by_rows),
+        *(weighted, weighted_errors, masked_mean, mixture, summed, by_rows, floored_count, distilled),
         *(by_items_with_a_penalty, by_hand, times_reciprocal, by_python_number, rounded),
     ],
 )
@@ -266,7 +267,7 @@ def test_own_losses_keep_their_replicas(compare, criterion):
 
 @pytest.mark.parametrize(
     "criterion",
-    [root, spread, faint, own_targets, own_mask, floored_count, distilled, stacked, in_place, mean_and_sum, ctc],
+    [root, spread, faint, own_targets, own_mask, stacked, in_place, mean_and_sum, ctc],
 )
 def test_loss_that_the_lanes_cannot_make_runs_once(compare, criterion):
     compare(Tagger(criterion), tagged_rows(), runs_once=True)

@@ -136,7 +136,7 @@ def test_hidden_states_and_attentions_over_several_calls(make, bare_first):
 )
 def test_generate(make, how):
     bare, model = pair(make())
-    ids = tokens(7, 3)
+    ids = tokens(7 if "num_beams" in how else 11, 3)  # with one row in a lane, generate takes another branch
     settings = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 6, "do_sample": False, **how}
     # Most tokens end a sequence, so the lanes stop at different lengths.
     settings |= {"eos_token_id": list(range(8, models.VOCABULARY)), "pad_token_id": 2, "disable_compile": True}

@@ -16,6 +16,7 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .. import _torch, tree
@@ -183,6 +184,7 @@ class Image:
         self._spaces: list[dict[str, Any]] = []  # the user's Python modules
         self._queue: collections.deque[tuple[Any, str, bool]] = collections.deque()
         self.generators: list[Any] = []
+        self.by_device: list[Any] = []  # dicts that have an entry for each of several devices
         self.streams: list[str] = []  # iterators and queues, whose use cannot be undone
         self.rosters: list[str] = []  # shared containers of the user's submodules, which would not know their copies
         self._keyed: list[tuple[str, str | None]] = []  # those keyed by submodules or weights, and their attribute
@@ -259,6 +261,8 @@ class Image:
             is_mapping = issubclass(type(value), dict)
             members = list(dict.values(value) if is_mapping else value)
             keys = list(value) if is_mapping or isinstance(value, (set, frozenset)) else []
+            if is_mapping and len(keys) > 1 and all(type(key) is torch.device for key in keys):
+                self.by_device.append(value)
             if not self._members.isdisjoint(key if type(key) is int else id(key) for key in keys):
                 self._keyed.append((name, name.partition("[")[0].rpartition(".")[2] if is_own else None))
             if not (is_own or self._modules.isdisjoint(own if type(own) is int else id(own) for own in members)):

@@ -49,6 +49,8 @@ def agreed(found: Sequence[Assignment], replicas: Sequence[Replica], route: Rout
         if type(first) in _CONTAINERS:
             own, theirs = entries(first), entries(other)
             return own.keys() == theirs.keys() and all(agree(own[key], theirs[key], replica) for key in own)
+        if type(first).__bases__ == (object,) and type(first).__new__ is object.__new__ and hasattr(first, "__dict__"):
+            return agree(vars(first), vars(other), replica)  # a helper that is nothing but its attributes
         return isinstance(first, torch.device) or (type(first) in tree.ATOMS and first == other)
 
     apart = {

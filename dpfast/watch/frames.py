@@ -23,6 +23,7 @@ from .watched import Watched
 _Action = Callable[[types.FrameType], Any]
 # What these do, such as a first import, is no part of forward.
 _ASIDES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "logging")
+_SEEDING = ("seed", "seed_all", "manual_seed", "manual_seed_all", "set_rng_state")
 
 _local = threading.local()
 _shadowed: dict[int, int] = {}  # how many watches need `len` replaced in each module's globals
@@ -113,6 +114,8 @@ class Frames:
             return self._exempt
         if code is threading.Condition.wait.__code__:
             return lambda _: self._loosen()  # it may be waiting for another lane
+        if module in ("torch.random", "torch.cuda.random") and code.co_name in _SEEDING:
+            return self._seed
         if module == "dpfast.call.pipeline":
             return self._nest
         return functools.partial(self._vet, own) if (own := vetted(code, module)) else None
@@ -136,6 +139,12 @@ class Frames:
     def _nest(self, _: types.FrameType) -> None:
         if not self._watched.is_exempt:
             self._watched.stop("forward calls another wrapper")
+
+    def _seed(self, _: types.FrameType) -> None:
+        """Every lane would then draw the same numbers. A checkpoint's recomputation only restores its own."""
+        watched = self._watched
+        if watched.is_following and not (watched.is_alone or _torch.backward_id() != -1):
+            watched.stop("forward seeds a generator")
 
     def _vet(self, rule: Vetted, frame: types.FrameType) -> Any:
         def leave(result: Any) -> None:

@@ -29,6 +29,8 @@ def vetted(code: types.CodeType, module: str) -> Vetted | None:
         return _experts
     if module == "transformers.integrations.moe" and code.co_name.endswith("experts_forward"):
         return _experts
+    if module == "transformers.generation.utils" and {"unfinished_sequences", "tokens"} <= {*_parameters(code)}:
+        return _stop_check
     return _TORCHS.get(code)
 
 
@@ -69,6 +71,12 @@ def _experts(given: Mapping[str, Any], tags: Tags) -> Finish | None:
     return lambda result: tags.mark(result, rows) if isinstance(result, Tensor) else None
 
 
+def _stop_check(given: Mapping[str, Any], tags: Tags) -> Finish | None:
+    """`generate` ends once a lane's own rows have, since further steps would only pad them."""
+    is_private = getattr(given.get("self"), "streamer", None) is None
+    return (lambda _: None) if is_private and _rows(given["unfinished_sequences"], tags) else None
+
+
 def _pack(given: Mapping[str, Any], tags: Tags) -> Finish | None:
     rows = _rows(given["input"], tags)
     if rows is None or rows.cut != Cut(0 if given["batch_first"] else 1):
@@ -96,14 +104,21 @@ def _pad(given: Mapping[str, Any], tags: Tags) -> Finish | None:
 
 
 def _recurrent(given: Mapping[str, Any], tags: Tags) -> Finish | None:
-    if (rows := _packed_rows(given["input"], tags)) is None or (batch := rows.batch.source) is None:
+    """cuDNN's dropout has a state on each GPU, whose seed would pass for one draw for the whole batch."""
+    layer, sequence = given["self"], given["input"]
+    if rows := _packed_rows(sequence, tags):
+        batch = rows.batch.source
+    else:
+        rows = _rows(sequence, tags)
+        batch = rows.batch if rows and sequence.ndim == 3 and rows.cut == Cut(0 if layer.batch_first else 1) else None
+    if batch is None or any(map(tags.of, layer.parameters())):
         return None
     state = Rows(Cut(1), batch)
     if any(own is not None and _rows(own, tags) != state for own in _states(given["hx"])):
         return None
 
     def finish(result: Any) -> None:
-        tags.mark(result[0].data, rows)
+        tags.mark(result[0] if isinstance(sequence, Tensor) else result[0].data, rows)
         for own in _states(result[1]):
             tags.mark(own, state)
 

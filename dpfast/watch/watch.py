@@ -65,6 +65,10 @@ class Watch:
                     seen.arguments.add(id(storage_of(tensor)))
             if not seen.is_alone:
                 self._mark(leaf, value)
+        for table in self._image.by_device:  # as captum's hooks have, which were written for replicas
+            first, *others = map(_tensors, table.values())
+            if not all(len(first) == len(other) and all(map(_is_copy, first, other)) for other in others):
+                seen.entries.update(id(storage_of(own)) for own in _tensors(table.get(self._replica.lane.device)))
 
     def _mark(self, leaf: Leaf, value: Any) -> None:
         seen, lanes = self.seen, len(self._plan.sizes)
@@ -211,6 +215,10 @@ class Watch:
         self.seen.tags.clear()
         self.seen.applied.clear()
         return self.seen.counts.close() or self.has_probed or self.seen.is_distorted
+
+
+def _is_copy(first: Tensor, other: Tensor) -> bool:
+    return not first.requires_grad and _torch.is_strided(first) and torch.equal(first.cpu(), other.cpu())
 
 
 def _kind_of(device: torch.device) -> Any:

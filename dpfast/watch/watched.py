@@ -46,10 +46,12 @@ class Watched:
         self.reads_state = False  # forward reads a tensor on the host, so it may take another path in any call
         self.draws: list[str | None] = []  # of the torch call under way: the kind of device, or None if by row
         self.states: dict[str, Tensor] = {}  # of the generators, before its first draw for the whole batch
+        self._seeds = {generator_of(kind, device).initial_seed() for kind in ("cpu", device.type)}
         self.reads: list[Pool] = []  # how to pool the truths that the torch call under way has read
         self.written: set[int] = set()  # places in `state`
         self.rebound: set[int] = set()  # those given other memory
         self.arguments: set[int] = set()  # the ids of the arguments' storages
+        self.entries: set[int] = set()  # and of those that a table holds for this lane's device alone
         self.foreign_blanks: set[int] = set()  # memory that C++ has asked for
         self.applied: dict[Any, dict[int, Any]] = {}  # by an autograd Function's node, the forms of its results
         self.places = {id(tensor): at for at, tensor in enumerate(state)}
@@ -87,6 +89,8 @@ class Watched:
 
     def use(self, tensor: Tensor, is_read: bool) -> None:
         """If no op has written a tensor that is read, a kernel has. C++ shows no sizes, so its length must tell."""
+        if self.entries and id(storage_of(tensor)) in self.entries:
+            self.exempt()
         memory = self.tags.memory(tensor)
         if memory.is_blank and is_read:
             self.has_kernels = True
@@ -112,6 +116,10 @@ class Watched:
         if is_shared and (self.site is None or named.get("generator") is not None or _torch.is_checkpointing()):
             self.stop("one random draw serves the whole batch")
         device = named.get("device") or (given[0][1].device if given else CPU)
+        # Lanes that start from one seed draw the same numbers, and any generator but a default one may be such.
+        is_seeded = generator_of(device.type, self._device).initial_seed() not in self._seeds
+        if has_rows and (is_seeded or named.get("generator") is not None):
+            self.stop("the rows' random numbers come from a generator that the lanes would each repeat")
         self.draws.append(device.type if is_shared else None)
         if is_shared and device.type not in self.states:
             self.states[device.type] = generator_of(device.type, self._device).get_state()

@@ -80,6 +80,7 @@ class Image:
         self._tokens: list[Any] = []
         self._sizes: list[int] = []
         self._token = 0
+        self.flags = 0  # a hash of the truths alone, as of the last `token`
         self._walk(None)
 
     def token(self, root: nn.Module) -> int:
@@ -101,6 +102,7 @@ class Image:
         # No tensor is kept, so that the user can free it. The constants are, so that no other gets their ids.
         self._sizes, self._ids, self._tokens = sizes, ids, tokens
         self._token = hash((*sizes, *tokens))
+        self.flags = hash(tuple(token for token in tokens if type(token) is bool))
         return self._token
 
     def enter(self, code: types.CodeType, space: dict[str, Any]) -> None:
@@ -159,13 +161,14 @@ class Image:
 
     def inside(self, value: Any) -> Iterator[Any]:
         """`value` and all that it holds, short of the objects that the image had before."""
-        seen, stack = set(self._seen), [value]
+        seen, stack = set(), [value]
         while stack:
             own = stack.pop()
             yield own
             if type(own) in tree.ATOMS and not isinstance(own, tuple):
                 continue
-            if id(own) not in seen and not issubclass(type(own), (Tensor, nn.Module, type, types.ModuleType)):
+            is_new = id(own) not in seen and id(own) not in self._seen
+            if is_new and not issubclass(type(own), (Tensor, nn.Module, type, types.ModuleType)):
                 seen.add(id(own))
                 stack += _members(own)
 
@@ -184,6 +187,7 @@ class Image:
         self._spaces: list[dict[str, Any]] = []  # the user's Python modules
         self._queue: collections.deque[tuple[Any, str, bool]] = collections.deque()
         self.generators: list[Any] = []
+        self.scripts: list[Any] = []  # TorchScript's modules and functions
         self.by_device: list[Any] = []  # dicts that have an entry for each of several devices
         self.streams: list[str] = []  # iterators and queues, whose use cannot be undone
         self.rosters: list[str] = []  # shared containers of the user's submodules, which would not know their copies
@@ -215,6 +219,8 @@ class Image:
     def _visit(self, value: Any, name: str, is_own: bool) -> None:
         """`is_own` says that it is a module's attribute, or in a container that is. Each lane has its own of those."""
         cls = type(value)  # `isinstance` would ask a proxy for its `__class__`, and so run its code
+        if issubclass(cls, _torch.ScriptModule) or cls.__name__ == "ScriptFunction":
+            self.scripts.append(value)
         if issubclass(cls, nn.Module):
             self._module(value, name)
         elif issubclass(cls, type):

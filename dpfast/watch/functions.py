@@ -16,12 +16,12 @@ from . import sizes
 from .agreement import Agreement, Meeting
 from .count import Count, plain
 from .journal import SET_DATA
-from .path import Step, caller, is_ours, site_of
+from .path import Step, Trail, caller, is_ours, site_of
 from .stop import TORCH, Abort, Doubt, Stop, Unproven
 from .tags import Entry, Own, Partial, Rows, Tag, Tainted
 from .watched import Watched
 
-_SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__"})
+_SIZES = frozenset({"shape", "size", "numel", "nelement", "nbytes", "stride", "__len__"})
 _READS = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_"})
 _NUMBERS = frozenset({"item", "__bool__", "__int__", "__float__", "__index__", "__contains__", "equal", "allclose"})
 _MEANS = ("mean", "batchmean")
@@ -38,14 +38,14 @@ class EndOfProbe(BaseException):
 class Functions:
     """Records the path, and follows the batch size through Python."""
 
-    def __init__(self, watched: Watched, agreement: Agreement, pools_batchnorm: bool) -> None:
+    def __init__(self, watched: Watched, agreement: Agreement, trail: Trail, pools_batchnorm: bool) -> None:
         self._watched, self._agreement, self._pools_batchnorm = watched, agreement, pools_batchnorm
         self.mode = _torch.FunctionMode(self._handle)
         self.steps: set[Step] = set()
         self.meetings: dict[Hashable, Meeting | None] = {}  # None where each row has its own draw
         self.overruled: Stop | Unproven | None = None
         self.is_probing = False
-        self.last: Hashable = None
+        self.trail = trail
         self._asked = self._drawn = 0
 
     def _handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -57,10 +57,9 @@ class Functions:
         if watched.depth or is_ours(frame):
             return func(*own, **keywords)
         tracer = watched.idle_tracer if sys.gettrace() == watched.idle_tracer else None
-        watched.site = site_of(func, own, keywords, watched.base)
+        site = watched.site = site_of(func, own, keywords, watched.base)
         if not self.is_probing:
-            self.steps.add((self.last, watched.site))
-            self.last = watched.site
+            self.steps.add(self.trail.step(site, own, keywords))
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name
         watched.depth += 1
@@ -73,20 +72,25 @@ class Functions:
             if func == SET_DATA:
                 self._rebind(*own)
             call = sizes.Call(name, args, kwargs, counts, lambda: func(*own, **keywords))
-            if not watched.is_following:
-                return call.run()
-            if name in _SIZES:
-                return self._size(call, frame.f_code.co_filename)
-            if torch.is_grad_enabled() and not self.is_probing:
-                with _torch.no_functions():
-                    for _, tensor in rules.operands(dict(enumerate((*own, *keywords.values())))):  # type: ignore[arg-type]
-                        watched.note_function(tensor)
-            return self._met(self._follow(func, call))
+            result = self._observed(func, call, frame.f_code.co_filename) if watched.is_following else call.run()
+            self.trail.made(result, site)
+            return result
         finally:
             watched.depth -= 1
             watched.site = None
             if tracer is not None:
                 sys.settrace(tracer)
+
+    def _observed(self, func: Any, call: sizes.Call, file: str) -> Any:
+        if call.name in _SIZES:
+            return self._size(call, file)
+        if torch.is_grad_enabled() and not self.is_probing:
+            if call.name == "grad_fn" and not file.startswith(TORCH):
+                self._watched.stop("forward takes a node of the autograd graph, which may be given a hook")
+            with _torch.no_functions():
+                for _, tensor in rules.operands(dict(enumerate((*call.args, *call.kwargs.values())))):  # type: ignore[arg-type]
+                    self._watched.note_function(tensor)
+        return self._met(self._follow(func, call))
 
     def _follow(self, func: Any, call: sizes.Call) -> Any:
         watched, name, tag = self._watched, call.name, self._tag(*call.args[:1])
@@ -144,6 +148,10 @@ class Functions:
         if type(tag) is not Rows or file.startswith(_MACHINERY):
             return result
         counts, axis = self._watched.counts, tag.cut.axis
+        if call.name == "stride":
+            if max(result if isinstance(result, tuple) else [result]) > call.args[0].stride(axis):
+                self._watched.doubt("a stride depends on the batch size")
+            return result
         if type(result) is torch.Size:
             return torch.Size([counts.of(n, tag.batch) if at == axis else n for at, n in enumerate(result)])
         if call.name == "__len__":

@@ -21,13 +21,17 @@ from ..pystate.image import Image, Write
 from ..replicas import ModuleSnapshot, Replica
 from .agreement import Agreement
 from .journal import Journal
-from .path import Follower
+from .path import Follower, Step, Trail
 from .proof import Proof
 from .stop import Abort, Stop, Unproven
 from .watch import Watch
 
 _PATIENCE = 0.5  # seconds that the lanes of a forward which was written for replicas wait for the first
+_FLAG_WATCHES = 8  # of a kind whose flags keep changing
 _COMPILED_WATCHES = 3  # of a kind whose path cannot be checked
+
+_eager: set[object] = set()
+_stance, _stance_lock = contextlib.ExitStack(), forks.lock()
 
 
 class Level(enum.IntEnum):
@@ -78,6 +82,8 @@ class Guard:
             return Level.WATCH
         if self._numbers in proof.settled and not (proof.is_restless or self._objects):
             return Level.NONE
+        if not after and self._image.flags not in proof.flags and len(proof.flags) < _FLAG_WATCHES:
+            return Level.WATCH
         if proof.is_distorted and not after and proof.watches < _COMPILED_WATCHES and not proof.is_restless:
             return Level.WATCH
         return Level.STATE if proof.is_distorted or (after and after.is_proven) else Level.PATH
@@ -158,7 +164,7 @@ class Guard:
             return self._run_first(replica, shard, method, given, meets)
         is_strict = self._is_strict and self._is_open
         try:
-            return _opened(self._follow(replica, method, given, None), given)
+            return _opened(self._follow(replica, method, given, None, None), given)
         finally:
             if is_strict and self._is_open:
                 self._image.undo(self._image.writes())
@@ -175,11 +181,13 @@ class Guard:
             self._journal.save(
                 (own for key, own in zip(ids, replica.tensors, strict=True) if key in proof.written), False
             )
-            output = _opened(self._follow(replica, method, given, self.level is Level.PATH), given)
+            trail = Trail(shard.values) if self.level is Level.PATH else None
+            output = _opened(self._follow(replica, method, given, trail, self._journal), given)
             writes = self._image.writes()
-            is_known = proof.writes.issuperset(
-                write.form for write in (*writes, *_assignments(replica, self._snapshot))
-            )
+            left = [*writes, *_assignments(replica, self._snapshot)]
+            is_known = proof.writes.issuperset(write.form for write in left)
+            if trail is not None:
+                is_known &= proof.steps >= self._ends(trail, output, left)
             if not is_known or self._other_effect(replica, given):
                 raise Unproven
         if len(self._plan.shards) > 1 and writes:
@@ -195,7 +203,8 @@ class Guard:
     ) -> tuple[list[Any], list[Write]]:
         snapshot, options, image = self._snapshot, self._options, self._image
         pools = options.sync_batchnorm and len(self._plan.lanes) > 1
-        watch = Watch(snapshot, replica, self._plan, image, self._journal, self._agreement, self._loosen, pools)
+        trail = Trail(shard.values)
+        watch = Watch(snapshot, replica, self._plan, image, self._journal, self._agreement, trail, self._loosen, pools)
         self._watch = watch
         watch.seen.is_exact = self._is_exact
         if len(self._plan.shards) > 1 and not self._arguments.leaves:
@@ -207,17 +216,24 @@ class Guard:
             if not watch.seen.is_exempt:
                 assigned = _assignments(replica, snapshot, thorough=True)
                 self._judge(watch, replica, given, writes, assigned)
-                layout = watch.layout(output[0])
+                layout, ends = watch.layout(output[0]), self._ends(trail, output, [*writes, *assigned])
                 if not options.micro_batch:  # whose hooks would run forward again for a saved tensor
                     watch.probe()
                 if watch.has_probed and (late := {w.form for w in image.writes()} - {w.form for w in writes}):
                     raise Stop(f"the backward of an autograd Function writes to {late.pop()[0]}")
+                watch.functions.steps |= ends
+                proof.flags.add(image.flags)
                 proof.writes.update(write.form for write in (*writes, *assigned))
                 proof.assigning.update(write.place for write in assigned)
         watch.record(proof, layout)
         if watch.close():
             raise Unproven(watch=False, is_proven=True)
         return output, writes
+
+    def _ends(self, trail: Trail, output: list[Any], writes: list[Write]) -> set[Step]:
+        returned = tree.leaves(output[0], tree.Path(""))
+        kept = ((write.name, own) for write in writes for own in self._image.inside(write.value))
+        return trail.ends((*((path.keys, leaf) for path, leaf in returned), *kept))
 
     def _judge(self, watch: Watch, replica: Replica, given: Given, writes: list[Write], assigned: list[Write]) -> None:
         for write, is_shared in (*((own, True) for own in writes), *((own, False) for own in assigned)):
@@ -244,21 +260,17 @@ class Guard:
                 return "forward draws random numbers on the host, once for the whole batch"
         return None
 
-    def _follow(self, replica: Replica, method: str, given: Given, checks_path: bool | None) -> Any:
-        """`checks_path` is None in all shards but the first of a try that can be undone."""
+    def _follow(self, replica: Replica, method: str, given: Given, trail: Trail | None, journal: Journal | None) -> Any:
+        """The first shard of a try that can be undone has a `journal`, and a `trail` if its path is checked."""
         proof = self.proof
-        if proof is None or not (checks_path or proof.meetings or (checks_path is not None and proof.rebound)):
+        if proof is None or not (trail or proof.meetings or (journal and proof.rebound)):
             return replica.call(method, given.args, given.kwargs)
-        journal = None if checks_path is None else self._journal
-        follower = Follower(
-            proof.steps if checks_path else None, proof.meetings, self._agreement, replica.lane.device, journal
-        )
+        follower = Follower(proof.steps, trail, proof.meetings, self._agreement, replica.lane.device, journal)
         function, output = replica.function(method), None
         follower.base = sys._getframe()
         try:
             with _torch.pushed_modes([_torch.FunctionMode(follower.handle)], ()):
                 output = function(*given.args, **given.kwargs)
-            follower.finish()
         except (Abort, Exception):
             if follower.ended is None:
                 raise
@@ -305,6 +317,18 @@ def _assignments(replica: Replica, snapshot: ModuleSnapshot, thorough: bool = Fa
     return [Write(index, f"self.{snapshot.attribute(index, name)}", value) for index, name, value in found]
 
 
-def eagerly() -> contextlib.AbstractContextManager[Any]:
-    """Asking for the stance imports the compiler, so not before the program has."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """The compiler's stance is the process's, so the first thread in sets it, and the last one out restores it."""
+    key = object()
+    try:
+        with _stance_lock:
+            if not _eager and "torch._dynamo" in sys.modules:  # asking for the stance would import the compiler
+                _stance.enter_context(torch.compiler.set_stance("force_eager"))
+            _eager.add(key)
+        yield
+    finally:
+        with _stance_lock:
+            _eager.discard(key)
+            if not _eager:
+                _stance.close()

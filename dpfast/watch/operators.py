@@ -53,6 +53,7 @@ class Operators:
             for role, tensor in given:
                 watched.use(tensor, is_read=role not in written)
         known = [tags.of(tensor) for _, tensor in given] if watched.is_following else []
+        watched.has_scripts |= watched.site is None and any(known)
         if torch.Tag.nondeterministic_seeded in op.tags and watched.is_following and _draws(named):
             watched.draw(named, given, any(known))
         for role, tensor in given if written else ():
@@ -85,7 +86,7 @@ class Operators:
                 if not op.is_view:
                     memory = tags.memory(tensor)
                     memory.is_learnt |= is_learnt
-                    memory.is_blank = "empty" in name and tensor.numel() > 0
+                    memory.is_blank = "empty" in name and tensor.numel() > 0 and not watched.paused
                     if memory.is_blank and watched.depth == 1:
                         watched.foreign_blanks.add(id(memory))
         return result

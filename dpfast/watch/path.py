@@ -1,6 +1,7 @@
 """The path that forward takes, as the torch calls that it makes.
 
-A path is kept as the set of its steps from one call to the next, so a loop is one path however often it turns.
+A path is kept as the set of its steps from one call to the next, so a loop is one path however often it turns. A step
+also says which calls have made its operands, since a flag may choose between two tensors with no call of its own.
 Checking a later call against that set costs a tenth of watching it.
 """
 
@@ -8,10 +9,12 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..rules import Pool
 from .agreement import Agreement, Meeting, generator_of
@@ -21,7 +24,8 @@ from .stop import PACKAGE, Abort, Stop, Unproven, user_frame
 _AXES = range(-4, 5)
 _HANDLERS = 3  # frames between a torch call and `site_of`: the mode, its handler, and `site_of` itself
 _RELAYS = (torch.overrides.__file__, torch.Tensor.__len__.__code__.co_filename)  # they only pass a call on
-Step = tuple[Hashable, Hashable]
+_LISTS = (tuple, list)
+Step = tuple[Hashable, ...]
 
 
 def caller() -> types.FrameType:
@@ -40,7 +44,45 @@ def site_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], base: types.
         for value in ((*args, *kwargs.values()) if kwargs else args)
         if (cls := type(value)) is bool or cls is str or cls is float or (cls is int and value in _AXES)
     ]
+    flags += [_axes(value) for value in (*args[1:], *kwargs.values()) if type(value) in _LISTS]
     return (func, *flags) if frame is None else (func, frame.f_code.co_filename, frame.f_lineno, frame.f_lasti, *flags)
+
+
+def _axes(values: Sequence[Any]) -> Hashable:
+    return tuple(value for value in values[:8] if type(value) is int and value in _AXES)
+
+
+class Trail:
+    """Turns the torch calls of one forward into steps. `given` has the tensors among its arguments."""
+
+    def __init__(self, given: Iterable[Any]) -> None:
+        self._last: Hashable = None
+        self._makers: dict[int, tuple[weakref.ref[Tensor], Hashable]] = {}
+        for at, value in enumerate(given):
+            self.made(value, at)
+
+    def step(self, site: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
+        last, self._last = self._last, site
+        return last, site, *map(self.maker, args), *map(self.maker, kwargs.values())
+
+    def made(self, result: Any, site: Hashable) -> None:
+        if isinstance(result, Tensor):
+            self._makers[id(result)] = weakref.ref(result), site
+        elif isinstance(result, _LISTS):
+            for at, own in enumerate(result):
+                if isinstance(own, Tensor):
+                    self._makers[id(own)] = weakref.ref(own), (site, min(at, 2))
+
+    def maker(self, value: Any) -> Hashable:
+        """None for what is older than the call, and for what is no tensor."""
+        if type(value) in _LISTS:
+            return frozenset(map(self.maker, value))
+        known = self._makers.get(id(value))
+        return known[1] if known is not None and known[0]() is value else None
+
+    def ends(self, left: Iterable[tuple[Hashable, Any]]) -> set[Step]:
+        """The last steps: to the end, and to each place in which forward has left a tensor."""
+        return {(self._last, None), *((place, self.maker(own)) for place, own in left if isinstance(own, Tensor))}
 
 
 def is_ours(frame: types.FrameType) -> bool:
@@ -50,14 +92,15 @@ def is_ours(frame: types.FrameType) -> bool:
 
 
 class Follower:
-    """Keeps one shard in agreement with the others, and with `steps` on a proven path.
+    """Keeps one shard in agreement with the others, and with a `trail` on the proven `steps`.
 
     `journal` is given to the first shard of a try that can be undone.
     """
 
     def __init__(
         self,
-        steps: set[Step] | None,
+        steps: set[Step],
+        trail: Trail | None,
         meetings: dict[Hashable, Meeting],
         agreement: Agreement,
         device: torch.device,
@@ -67,21 +110,24 @@ class Follower:
         self._device, self._journal = device, journal
         self._functions = {SET_DATA, *(site[0] for site in meetings)}  # type: ignore[index]
         self._asked = self._drawn = 0
-        self._last: Hashable = None
+        self._trail = trail
         self.base: types.FrameType | None = None
         self.ended: Stop | Unproven | None = None
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if (self._steps is None and func not in self._functions) or is_ours(caller()):
+        trail = self._trail
+        if (trail is None and func not in self._functions) or is_ours(caller()):
             return func(*args, **kwargs)
         site = site_of(func, args, kwargs, self.base)
-        if self._steps is not None:
-            if (self._last, site) not in self._steps:
-                self.ended = Unproven()
-                raise Abort
-            self._last = site
-        if func not in self._functions:
-            return func(*args, **kwargs)
+        if trail is not None and trail.step(site, args, kwargs) not in self._steps:
+            self.ended = Unproven()
+            raise Abort
+        result = self._agreed(func, args, kwargs, site) if func in self._functions else func(*args, **kwargs)
+        if trail is not None:
+            trail.made(result, site)
+        return result
+
+    def _agreed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], site: Hashable) -> Any:
         if func == SET_DATA and self._journal is not None:
             self._journal.rebinding(args[0])
         try:
@@ -103,7 +149,3 @@ class Follower:
             return run()
         with self._agreement.repeating(self._drawn - 1, generator):
             return run()
-
-    def finish(self) -> None:
-        if self._steps is not None and (self._last, None) not in self._steps:
-            self.ended = self.ended or Unproven()

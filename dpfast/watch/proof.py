@@ -40,6 +40,7 @@ class Proof:
     assigning: set[int] = dataclasses.field(default_factory=set)  # the modules in which it assigns, by their index
     written: set[int] = dataclasses.field(default_factory=set)  # the ids of the module's tensors that it writes
     rebound: set[int] = dataclasses.field(default_factory=set)  # and of those that it gives other memory
+    flags: set[int] = dataclasses.field(default_factory=set)  # hashes of the truths with which it has been watched
     settled: set[int] = dataclasses.field(default_factory=set)  # hashes of the numbers with which it needs no check
 
     def settle(self, numbers: int) -> None:

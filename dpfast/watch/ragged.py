@@ -35,6 +35,9 @@ class Picks:
             return _always(Rows(Cut(0), self._picked_by(source, rows), numbers))
         if name == "masked_select" and named["mask"].shape == source.shape and self._tag_of(named["mask"]) == rows:
             return _always(Rows(Cut(0), self._picked_by(named["mask"], rows)))
+        if name == "masked_scatter" and named["mask"].shape == source.shape and self._tag_of(named["mask"]) == rows:
+            picked = Rows(Cut(0), self._picked_by(named["mask"], rows))
+            return _always(rows) if named["source"].ndim == 1 and self._tag_of(named["source"]) == picked else None
         if name in ("index_select", "index_add", "index_copy") and named["dim"] % source.ndim == rows.cut.axis:
             indices, values = [*[None] * rows.cut.axis, named["index"]], named.get("source")
         elif name in ("index", "index_put", "_index_put_impl"):

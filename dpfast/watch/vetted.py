@@ -31,6 +31,8 @@ def vetted(code: types.CodeType, module: str) -> Vetted | None:
         return _experts
     if module == "transformers.generation.utils" and {"unfinished_sequences", "tokens"} <= {*_parameters(code)}:
         return _stop_check
+    if module.startswith("trl.") and module.endswith("chunked_logprob") and "ctx" in _parameters(code):
+        return {"forward": _scores, "backward": _scores_backward}.get(code.co_name)
     return _TORCHS.get(code)
 
 
@@ -75,6 +77,26 @@ def _stop_check(given: Mapping[str, Any], tags: Tags) -> Finish | None:
     """`generate` ends once a lane's own rows have, since further steps would only pad them."""
     is_private = getattr(given.get("self"), "streamer", None) is None
     return (lambda _: None) if is_private and _rows(given["unfinished_sequences"], tags) else None
+
+
+def _scores(given: Mapping[str, Any], tags: Tags) -> Finish | None:
+    """trl's fused head scores each token alone, a tile of them at a time."""
+    rows = _rows(given.get("hidden"), tags)
+    by_token = [given.get(name) for name in ("targets", "support_ids", "score_ids")]
+    if rows is None or rows.cut != Cut(0) or any(own is not None and _rows(own, tags) != rows for own in by_token):
+        return None
+
+    def finish(result: Any) -> None:
+        for own in result:
+            if own is not None:
+                tags.mark(own, rows)
+
+    return finish
+
+
+def _scores_backward(given: Mapping[str, Any], tags: Tags) -> Finish | None:
+    """It is reached only once `_scores` has let its forward pass."""
+    return lambda _: None
 
 
 def _pack(given: Mapping[str, Any], tags: Tags) -> Finish | None:

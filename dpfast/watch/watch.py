@@ -25,7 +25,9 @@ from .frames import Frames
 from .functions import EndOfProbe, Functions
 from .journal import Journal
 from .operators import Operators
+from .path import Trail
 from .proof import Proof
+from .scripted import computes_with_sizes
 from .stop import Abort, Stop
 from .tags import Batch, Entry, Own, Partial, Rows, Tainted, storage_of
 from .vetted import mark_packed
@@ -43,13 +45,14 @@ class Watch:
         image: Image,
         journal: Journal,
         agreement: Agreement,
+        trail: Trail,
         loosen: Callable[[], None],
         pools_batchnorm: bool,
     ) -> None:
         self._snapshot, self._replica, self._plan, self._image = snapshot, replica, plan, image
         batch = Batch((*dict.fromkeys(shard.size for shard in plan.shards), plan.rows))
         self.seen = Watched(batch, replica.tensors, snapshot.bounds.parameters, journal, replica.lane.device)
-        self.functions = Functions(self.seen, agreement, pools_batchnorm)
+        self.functions = Functions(self.seen, agreement, trail, pools_batchnorm)
         self._operators = Operators(self.seen)
         self._frames = Frames(self.seen, image, loosen)
         self.has_probed = False
@@ -95,7 +98,8 @@ class Watch:
                 output = function(*args, **kwargs)
         finally:
             self.seen.base = None
-        self.functions.steps.add((self.functions.last, None))
+        if self.seen.has_scripts and not self.seen.is_exempt and any(map(computes_with_sizes, self._image.scripts)):
+            raise Stop("TorchScript computes with a size, which may be the batch's")
         return output
 
     @contextlib.contextmanager

@@ -42,6 +42,7 @@ class Watched:
         self.is_alone = len(set(batch.sizes)) == 1  # this shard is the whole batch
         self.has_items = False
         self.has_kernels = False  # something other than an op has written a tensor
+        self.has_scripts = False  # rows have gone into an op that no Python call has asked for
         self.is_distorted = False  # forward does not do under a mode what it does without
         self.reads_state = False  # forward reads a tensor on the host, so it may take another path in any call
         self.draws: list[str | None] = []  # of the torch call under way: the kind of device, or None if by row

@@ -54,6 +54,14 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = Fal
     commands.choices["check"].add_argument(
         "--trust-programs", action="store_true", help="let the script start programs whose writes cannot be guarded"
     )
+    commands.choices["check"].add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        type=str.lower,
+        choices=["batchnorm"],
+        help="batchnorm: it is no difference that BatchNorm takes its statistics from each GPU's rows",
+    )
     commands.add_parser("doctor", help="show the devices, their links and the kernels, and try a split")
     given = parser.parse_args(typed.mend(argv))
     if given.command == "doctor":
@@ -68,8 +76,8 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = Fal
     except (TypeError, ValueError) as error:
         fail(str(error))
     if given.command == "check":
-        work = functools.partial(audit, program, undo)
-        return supervise(work, argv, given.trust_programs) if supervised else audit_here(program)
+        work = functools.partial(audit, program, given.allow, undo)
+        return supervise(work, argv, given.trust_programs) if supervised else audit_here(program, given.allow)
     try:
         return run(program, undo)
     except UsageError as error:

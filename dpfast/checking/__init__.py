@@ -1,5 +1,5 @@
-"""`dpfast.check`: the wrapper against the bare model on one input, and the option that would close a gap."""
+"""A split against the bare model on one input: `dpfast.check`, and the grades that the `check` command gives."""
 
-from .verdict import Check, check, check_call
+from .verdict import Check, check
 
-__all__ = ["Check", "check", "check_call"]
+__all__ = ["Check", "check"]

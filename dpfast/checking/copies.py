@@ -21,15 +21,24 @@ _MAX_DEPTH = 3
 
 
 class ModuleCopy:
-    """A context manager, inside which `module` has weights of its own, on `device`.
+    """A context manager, inside which `module` has weights of its own.
 
     It shares the user's plain lists, dicts and generators, since closures may hold them too. So the tensors in those
     are swapped for its own, and at the end they get back what they held.
+
+    With `borrows` it takes no room on a GPU: the parameters share the user's memory, and their values wait on the host.
     """
 
-    def __init__(self, snapshot: ModuleSnapshot, device: torch.device) -> None:
-        tensors = [_copied(tensor, device) for tensor in snapshot.tensors]
-        self._originals = {id(own): original for own, original in zip(tensors, snapshot.tensors, strict=True)}
+    def __init__(self, snapshot: ModuleSnapshot, borrows: bool = False) -> None:
+        lent = (own for own in snapshot.tensors if borrows and type(own) is nn.Parameter and own.is_cuda)
+        self._lent = {id(own): (own, on_cpu(own)) for own in lent if _torch.is_strided(own)}
+        device, tensors, self._originals = snapshot.home, [], {}
+        for original in snapshot.tensors:
+            is_lent = id(original) in self._lent
+            tensors.append(
+                (original.data if is_lent else _copied(original, device)).requires_grad_(original.requires_grad)
+            )
+            self._originals[id(tensors[-1])] = self._lent[id(original)][1] if is_lent else original
         self._replica = Replica(snapshot, tensors, Lane(0, device, slice(0, 0)))
         self.module = self._replica.module
         self._modules = dict(self.module.named_modules())
@@ -52,6 +61,8 @@ class ModuleCopy:
         for container, contents in self._shared:
             _refill(container, contents)
         self._replica.release()
+        for original, values in self._lent.values():
+            original.data.copy_(values)
 
     def _own(self, value: Any) -> Any:
         if type(value) is tuple and any(isinstance(member, Tensor) for member in value):
@@ -61,10 +72,13 @@ class ModuleCopy:
     def call(self, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return self._replica.call(method, args, kwargs)
 
-    def gradients(self) -> dict[str, Tensor]:
-        weights = ((name, own) for name, own in self._before.items() if isinstance(own, Tensor) and own.is_leaf)
-        named = {id(own): (name, own.grad) for name, own in reversed(list(weights)) if own.grad is not None}
-        return {name: on_cpu(grad) for name, grad in reversed(named.values())}
+    def take_gradients(self) -> dict[str, Tensor]:
+        weights = ((name, own) for name, own in self._before.items() if id(own) in self._originals and own.is_leaf)
+        found = {}
+        for name, own in weights:
+            if own.grad is not None:
+                found[name], own.grad = on_cpu(own.grad), None
+        return found
 
     def changes(self) -> tuple[dict[str, Tensor], dict[str, Tensor], set[str]]:
         """The tensors that have other values now, their earlier values, and the members that may be scratch.
@@ -144,5 +158,4 @@ def _are_equal(tensor: Tensor, original: Tensor) -> bool:
 
 def _copied(tensor: Tensor, device: torch.device) -> Tensor:
     plain = tensor.detach()
-    own = plain.clone() if plain.device == device else place(plain, device, Route())
-    return own.requires_grad_(tensor.requires_grad)
+    return plain.clone() if plain.device == device else place(plain, device, Route())

@@ -11,8 +11,14 @@ import torch
 from torch import Tensor
 
 from ..findings import Finding
-from .tracing import Trace
 from .values import Tolerance, gap, largest, wide
+
+_SUBJECTS = {
+    "output": "{}",
+    "state": "After the call, {}",
+    "gradient": "The gradient of {}",
+    "loss gradient": "The gradient that the script's loss gives {}",
+}
 
 
 @dataclasses.dataclass
@@ -24,17 +30,19 @@ class Outcome:
     state: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     earlier: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     scratch: set[str] = dataclasses.field(default_factory=set)
-    trace: Trace = dataclasses.field(default_factory=Trace)
+    numbers: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the small outputs, as they were returned
+    loss_gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # from the caller's own loss
     warnings: list[Finding] = dataclasses.field(default_factory=list)
-    was_split: bool = False
-    loses_state: bool = False  # by the wrapper's own word, so scratch is in doubt too
+    ran_once: list[str] = dataclasses.field(default_factory=list)  # the reasons, with the user's line
+    peak_bytes: int = 0  # of the fullest GPU, if that was measured
     error: str | None = None
+    differences: list[Difference] | None = None  # from one device's, once they are known
 
 
 class Difference(NamedTuple):
     """One tensor of two runs. `size` is their gap as a share of its scale; `words` is None if that is rounding."""
 
-    kind: str  # "error", "output", "state" or "gradient"
+    kind: str  # "error", "output", "state", "gradient" or "loss gradient"
     name: str
     size: float
     words: str | None
@@ -49,19 +57,26 @@ def differences(actual: Outcome, expected: Outcome, tolerance: Tolerance) -> Ite
     for name in sorted(actual.outputs.keys() - expected.outputs.keys()):
         yield Difference("output", name, math.inf, f"{name} is there, but not on one device.")
     for name in {**expected.state, **actual.state}:
-        if (name not in expected.scratch or actual.loses_state) and (name in expected.state or name in actual.earlier):
+        if name not in expected.scratch and (name in expected.state or name in actual.earlier):
             earlier = expected.earlier.get(name, actual.earlier.get(name))
             wanted = expected.state[name] if name in expected.state else actual.earlier[name]
             scale = _state_scale(name, wanted, earlier, expected, tolerance)
             yield _compare("state", name, actual.state.get(name, earlier), wanted, scale, tolerance)
-    # A gradient that is rounding noise in both, as a bias before BatchNorm has, is judged by the others' scale.
-    greatest = max(map(largest, expected.gradients.values()), default=0.0)
-    for name, wanted in expected.gradients.items():
+    yield from _gradients("loss gradient", actual.loss_gradients, expected.loss_gradients, tolerance)
+    yield from _gradients("gradient", actual.gradients, expected.gradients, tolerance)
+
+
+def _gradients(
+    kind: str, actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: Tolerance
+) -> Iterator[Difference]:
+    """One that is rounding noise in both, as a bias before BatchNorm has, is judged by the others' scale."""
+    greatest = max(map(largest, expected.values()), default=0.0)
+    for name, wanted in expected.items():
         floor = max(1e-3, 3 * tolerance.of(wanted.dtype)) * greatest
-        yield _compare("gradient", name, actual.gradients.get(name), wanted, max(largest(wanted), floor), tolerance)
+        yield _compare(kind, name, actual.get(name), wanted, max(largest(wanted), floor), tolerance)
 
 
-def owner_of(name: str) -> str:
+def _owner(name: str) -> str:
     return name.rpartition(".")[0]
 
 
@@ -69,9 +84,7 @@ def _state_scale(name: str, wanted: Tensor, earlier: Tensor | None, expected: Ou
     """The size of the update, since a slow average hides a wrong one in its value, but no less than rounding needs."""
     if earlier is None or earlier.shape != wanted.shape or not wanted.is_floating_point():
         return largest(wanted)
-    beside = [
-        own for other, own in expected.state.items() if owner_of(other) == owner_of(name) and own.is_floating_point()
-    ]
+    beside = [own for other, own in expected.state.items() if _owner(other) == _owner(name) and own.is_floating_point()]
     rounding = 2 * torch.finfo(wanted.dtype).eps * largest(wanted) / tolerance.of(wanted.dtype)
     return max(largest(wide(wanted) - wide(earlier)), 1e-2 * max(map(largest, beside), default=0.0), rounding)
 
@@ -79,7 +92,7 @@ def _state_scale(name: str, wanted: Tensor, earlier: Tensor | None, expected: Ou
 def _compare(
     kind: str, name: str, got: Tensor | None, wanted: Tensor, scale: float, tolerance: Tolerance
 ) -> Difference:
-    subject = {"output": name, "state": f"After the call, {name}", "gradient": f"The gradient of {name}"}[kind]
+    subject = _SUBJECTS[kind].format(name)
     if got is None or got.shape != wanted.shape:
         found = "is missing" if got is None else f"has shape {list(got.shape)}"
         words = f"{subject} {found}, but on one device it has shape {list(wanted.shape)}."

@@ -37,15 +37,20 @@ def finer_trials(trial: Trial) -> Iterator[contextlib.AbstractContextManager[Tri
 
 @contextlib.contextmanager
 def _in_float64(trial: Trial, casts: contextlib.AbstractContextManager[Any]) -> Iterator[Trial]:
-    home, default = trial.snapshot.home, torch.get_default_dtype()
-    with torch.inference_mode(False), torch.enable_grad(), ModuleCopy(trial.snapshot, home) as copy:
+    default = torch.get_default_dtype()
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        ModuleCopy(trial.snapshot, trial.manner.owns_process) as copy,
+    ):
         _widen_weights(copy.module, trial.snapshot)
         args, kwargs = tree.map_leaves((trial.call.args, dict(trial.call.kwargs)), _widened, "The input")
         try:
             torch.set_default_dtype(torch.float64)
             with casts:
                 # Steps that name float32 themselves still round as it does.
-                yield trial.like(copy.module, trial.call._replace(args=args, kwargs=kwargs), torch.float32)
+                call = trial.call._replace(args=args, kwargs=kwargs)
+                yield Trial(copy.module, trial.options, call, trial.manner._replace(rounding=torch.float32))
         finally:
             torch.set_default_dtype(default)
 
@@ -104,4 +109,4 @@ def _without_tf32(trial: Trial) -> Iterator[Trial]:
                 torch.set_float32_matmul_precision("highest")
         except RuntimeError:
             switch(torch.backends.cuda.matmul, "fp32_precision", "ieee")
-        yield trial.like(trial.module, trial.call)
+        yield trial.varied()

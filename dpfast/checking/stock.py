@@ -1,25 +1,61 @@
-"""What `nn.DataParallel` gets wrong, although dpfast's defaults get it right."""
+"""`nn.DataParallel` as a way to split a trial's call, and the arguments that it cuts wrongly."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
-from .. import tree
-from ..findings import Finding
+from .. import _torch, tree
 from ..inputs import Arguments, Delivery, Leaf, find_batch, signature_of, with_rnn_axes
 from ..options import Options
 from ..plan import chunk_sizes
 from ..tree import DEFAULT, Node
-from .trial import Call, Trial
+from ..wrapper import FastDataParallel
+from .trial import Call, Split
 
-_FIX = "dpfast gets this right with no option: use FastDataParallel, or python -m dpfast run."
+LEGACY = {"legacy": True}  # it stands in for torch's own code where there are no two GPUs
 
 
-def stock_faults(module: nn.Module, options: Options, call: Call) -> Iterator[Finding]:
-    """An argument that `in_dims` names is left out: its owner has moved on from `nn.DataParallel`."""
+def by_own_code(model: FastDataParallel[Any], forward: Callable[..., Any]) -> Split:
+    """`forward` is that of `nn.DataParallel`, or of a subclass. It needs several GPUs."""
+
+    def split(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        twin = object.__new__(type(model))
+        vars(twin).update(vars(model) | {_torch.CHILDREN: vars(model)[_torch.CHILDREN] | {"module": module}})
+        with _modes_in_threads(module):
+            return forward(twin, *args, **kwargs)
+
+    return split
+
+
+@contextlib.contextmanager
+def _modes_in_threads(module: nn.Module) -> Iterator[None]:
+    """torch's threads would not know the modes by which a trial holds random numbers constant."""
+    modes, caller = _torch.torch_modes(), threading.get_ident()
+    stacks: dict[int, list[contextlib.ExitStack]] = {}
+
+    def enter(*_: Any) -> None:
+        own = stacks.setdefault(threading.get_ident(), [])
+        own.append(contextlib.ExitStack())
+        if len(own) == 1 and threading.get_ident() != caller:
+            own[0].enter_context(_torch.pushed_modes(*modes))
+
+    def leave(*_: Any) -> None:
+        stacks[threading.get_ident()].pop().close()
+
+    with contextlib.ExitStack() as hooks:
+        if any(modes) and not isinstance(module, _torch.ScriptModule):
+            hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield
+
+
+def wrong_cuts(module: nn.Module, options: Options, call: Call) -> Iterator[str]:
+    """dpfast cuts these rightly even with `legacy=True`, and torch's own errors do not name them."""
     own = with_rnn_axes(options, module, call.method, call.args[0] if call.args else call.kwargs.get("input"))
     try:
         arguments = Arguments(call.args, call.kwargs, signature_of(module, call.method), own)
@@ -31,13 +67,7 @@ def stock_faults(module: nn.Module, options: Options, call: Call) -> Iterator[Fi
         if leaf.rule is DEFAULT or own.in_dims is not options.in_dims:
             words = _fault(leaf, _closed(roots[leaf.path.keys[0]], leaf.path.keys[1:]), rows, options)
             if words:
-                yield Finding(f"nn.DataParallel {words}", _FIX)
-
-
-def lost_writes(trial: Trial) -> list[Finding]:
-    """dpfast keeps what all lanes assign alike, such as a count of steps, and `legacy` shows whether that matters."""
-    faults = trial.faults(trial.run({"legacy": True})) if trial.expected.scratch or trial.expected.state else []
-    return [Finding(f"nn.DataParallel loses what forward assigns. {fault.words}", _FIX) for fault in faults[:1]]
+                yield f"nn.DataParallel {words}"
 
 
 def _fault(leaf: Leaf, container: Any, rows: int, options: Options) -> str | None:

@@ -1,23 +1,29 @@
-"""The bare module and the wrapper, run on copies of the weights and the input."""
+"""One call as one device makes it and as a split does, on copies of the weights and the input."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import gc
+import os
+import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import _torch, forks, sharded, tree
+from .. import _torch, sharded, tree
 from .._torch.noise import constant_noise
+from ..call.explain import line_of
+from ..call.history import History
 from ..call.pipeline import Pipeline
+from ..call.recovery import is_out_of_memory
 from ..devices import CPU
-from ..errors import DpfastWarning
+from ..errors import DpfastWarning, free_frames
 from ..findings import FindingLog
 from ..inputs import Arguments, signature_of, to_device
 from ..lanes.randomness import RandomState
@@ -25,156 +31,161 @@ from ..links import Route, place
 from ..options import Options
 from ..replicas import ModuleSnapshot
 from ..tree import Path
+from ..watch.stop import PACKAGE, TORCH
 from .copies import ModuleCopy
 from .outcome import Difference, Outcome, differences
-from .tracing import Visit
-from .values import Tolerance, named_outputs, on_cpu
+from .values import OUTPUT, Tolerance, named_outputs, on_cpu
 
-Traced = Literal["nothing", "root", "all"]
-_AGAIN = Path("In a second call, output")
+FEW = 256  # the most numbers in an output that may have one entry for each lane
+ONCE = {"whole_batch": True, "micro_batch": None}
+_AGAIN = "In a second call, "
+
+Split = Callable[[nn.Module, Any, Any], Any]  # calls a module on arguments and keywords, on several devices
+Way = Mapping[str, Any] | Split  # or dpfast's own split, with these changes to the options
+# From the outputs by name, and whether they are one device's: the gradient of the caller's loss for some of them.
+Loss = Callable[[Mapping[str, Tensor], bool], Mapping[str, Tensor]]
 
 
 class Call(NamedTuple):
-    """A method of the module and its arguments. `finish` makes the wrapper's output comparable with the module's."""
+    """A method of the module and its arguments."""
 
     method: str
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    finish: Callable[[Any], Any] | None = None
+    finish: Callable[[Any], Any] | None = None  # makes the wrapper's output comparable with the module's
+    has_gradients: bool = True
+    loss: Loss | None = None
+    excused: Collection[str] = ()  # outputs whose entries mean nothing until the caller has combined them
+
+
+class Manner(NamedTuple):
+    """How a trial treats the module."""
+
+    owns_process: bool = False  # so it may borrow the weights' memory, and reset the allocator's peaks
+    evaluates: bool = False  # all but BatchNorm is in eval mode
+    freezes_batchnorm: bool = False
+    is_spread: bool = False  # one GPU has no room for the batch, so running once is the reference
+    rounding: torch.dtype | None = None  # sets the limits, if the module's own dtypes do not
 
 
 class Trial:
-    """Runs one call again and again. With `options` on other devices than the module's, the copies move there."""
+    """Runs one call again and again. `expected` is one device's outcome."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        home: torch.device,
-        options: Options,
-        call: Call,
-        evaluate: bool = False,
-        tolerance: Tolerance | None = None,
-    ) -> None:
-        """`evaluate` puts all but BatchNorm in eval mode."""
-        self.module, self.options, self.call, self._evaluate = module, options, call, evaluate
-        self.snapshot = ModuleSnapshot(module, home)
-        self.signature = signature_of(module, call.method)
-        self.arguments = Arguments(call.args, call.kwargs, self.signature, options, cut=False)
-        self.tolerance = tolerance or Tolerance.of_weights(self.snapshot.tensors, home)
-        self.has_batchnorm = any(isinstance(layer, _torch.BatchNorm) and layer.training for layer in module.modules())
-        members = [value for _, value in self.arguments.passed] + [
-            v for m in module.modules() for v in vars(m).values()
-        ]
-        self.draws = any(isinstance(value, torch.Generator) for value in members)
+    def __init__(self, module: nn.Module, options: Options, call: Call, manner: Manner) -> None:
+        self.module, self.options, self.call, self.manner = module, options, call, manner
+        self.snapshot = ModuleSnapshot(module, options.home)
+        self.tolerance = (
+            Tolerance([manner.rounding])
+            if manner.rounding
+            else Tolerance.of_weights(self.snapshot.tensors, options.home)
+        )
+        self.has_batchnorm = not manner.freezes_batchnorm and any(map(_pools_rows, module.modules()))
+        members = [*call.args, *call.kwargs.values(), *(v for m in module.modules() for v in vars(m).values())]
+        self.draws = any(isinstance(value, torch.Generator) for value in members) or any(
+            isinstance(layer, _torch.Dropout) and layer.training and layer.p for layer in module.modules()
+        )
         self._twice = False
+        try:
+            self._find_expected()
+        except Exception as error:
+            if not is_out_of_memory(error) or self.manner.is_spread or len(set(options.devices)) < 2:
+                raise
+            free_frames(error)
+        else:
+            return
+        gc.collect()
+        self.manner = manner._replace(is_spread=True)
+        self._find_expected()
+
+    def varied(self, **manner: Any) -> Trial:
+        return Trial(self.module, self.options, self.call, self.manner._replace(**manner))
+
+    def run(self, way: Way) -> Outcome:
+        with self._random_state_kept():
+            return self._run(way)
+
+    def differences(self, outcome: Outcome) -> list[Difference]:
+        if outcome.differences is None:
+            outcome.differences = list(differences(outcome, self.expected, self.tolerance))
+        return outcome.differences
+
+    def faults(self, outcome: Outcome) -> list[Difference]:
+        return [difference for difference in self.differences(outcome) if difference.words]
+
+    def is_repeatable(self) -> bool:
+        """Whether one device gives the same again, from other random numbers."""
+        with self._random_state_kept():
+            return not any(self.faults(self._run(None)) for _ in range(3 if self.draws else 1))
+
+    def _find_expected(self) -> None:
+        """Only a first run shows whether the module draws random numbers, and whether it keeps scratch."""
         with self._random_state_kept() as state:
             self.expected = self._run(None)
             is_outdated = not self.draws and state.has_moved()
         self.draws |= is_outdated
         self._twice = bool(self.expected.scratch)
         if is_outdated or self._twice:
-            self.expected = self.run_bare()
+            with self._random_state_kept():
+                self.expected = self._run(None)
 
-    def like(self, module: nn.Module, call: Call, rounding: torch.dtype | None = None) -> Trial:
-        """This trial of another module and call. `rounding` is the dtype that sets its limits, if its own do not."""
-        tolerance = None if rounding is None else Tolerance([rounding])
-        return Trial(module, self.snapshot.home, self.options, call, self._evaluate, tolerance)
-
-    def run_bare(self, traced: Traced = "nothing", call: Call | None = None, rows: int | None = None) -> Outcome:
-        """With `rows`, only that many of each output's first rows count."""
-        with self._random_state_kept():
-            return self._run(None, traced, call, rows)
-
-    def run(self, changes: Mapping[str, Any], traced: Traced = "nothing") -> Outcome:
-        """The wrapper, with `changes` to its options."""
-        with self._random_state_kept():
-            return self._run(dataclasses.replace(self.options, **changes), traced)
-
-    def differences(self, outcome: Outcome) -> list[Difference]:
-        return list(differences(outcome, self.expected, self.tolerance))
-
-    def faults(self, outcome: Outcome) -> list[Difference]:
-        return [difference for difference in self.differences(outcome) if difference.words]
-
-    @forks.cached_property
-    def bare_calls(self) -> list[list[Visit]]:
-        """The bare module's own inputs and output, at each call."""
-        return self.run_bare("root").trace.calls("")
-
-    @forks.cached_property
-    def is_repeatable(self) -> bool:
-        """Whether the bare module gives the same again, from other random numbers."""
-        with self._random_state_kept():
-            return not any(self.faults(self._run(None)) for _ in range(3 if self.draws else 1))
-
-    @forks.cached_property
-    def on_cpu(self) -> Trial | None:
-        """The same on CPU lanes, where an index out of range ends no CUDA context. None if it cannot run there."""
-        if self.options.home == CPU:
-            return self
-        options = dataclasses.replace(self.options, devices=(CPU,) * len(self.options.devices), output_device=CPU)
-        try:
-            return Trial(self.module, self.snapshot.home, options, self.call, self._evaluate, self.tolerance)
-        except Exception:  # noqa: BLE001 - forward may name a GPU, or use a kernel that the CPU lacks
-            return None
-
-    def _run(
-        self, options: Options | None, traced: Traced = "nothing", call: Call | None = None, rows: int | None = None
-    ) -> Outcome:
+    def _run(self, way: Way | None) -> Outcome:
+        """With no `way`, as one device."""
         outcome, findings = Outcome(), FindingLog(quiet=True)
-        pipeline = None if options is None else Pipeline(options, findings)
-        with self._settings(), ModuleCopy(self.snapshot, self.options.home) as copy:
+        history = History(self.options, findings)
+        split = self._split(ONCE if way is None and self.manner.is_spread else way, history)
+        with self._settings(outcome), ModuleCopy(self.snapshot, self.manner.owns_process) as copy:
             self._prepare(copy.module)
-            watched = {"nothing": [], "root": [("", copy.module)], "all": copy.module.named_modules()}[traced]
-            forward = functools.partial(self._forward, copy, pipeline, call or self.call)
             try:
-                with outcome.trace.recording(watched):
-                    self._step(copy, forward, outcome, None if pipeline is None else self.expected.outputs, rows)
+                self._step(copy, functools.partial(self._forward, copy, split), outcome, way is None)
             except Exception as error:
-                if pipeline is None or isinstance(error, torch.OutOfMemoryError):
+                if way is None or is_out_of_memory(error):
                     raise
-                outcome.error = f"The wrapper raises {type(error).__name__}: {str(error).rstrip('.')}."
+                outcome.error = _words(error)
+                free_frames(error)
         findings.forget("idle")
-        outcome.warnings = findings.warnings()
-        outcome.loses_state = "lost state" in findings or "split state" in findings
-        if pipeline is not None and pipeline.last is not None:
-            outcome.was_split = sum(shard.size > 0 for shard in pipeline.last.plan.shards) > 1
+        outcome.warnings, outcome.ran_once = findings.warnings(), list(history.ran_once)
         return outcome
 
-    def _step(
-        self,
-        copy: ModuleCopy,
-        forward: Callable[[], Any],
-        outcome: Outcome,
-        expected: Mapping[str, Tensor] | None,
-        rows: int | None,
-    ) -> None:
-        outputs = named_outputs(forward(), expected)
-        if rows is not None:
-            outputs = {name: tensor[:rows] for name, tensor in outputs.items() if tensor.ndim}
+    def _split(self, way: Way | None, history: History) -> Split | None:
+        if not isinstance(way, Mapping):
+            return way
+        pipeline, call = Pipeline(dataclasses.replace(self.options, **way), history.findings, history), self.call
+
+        def split(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            output = pipeline.run(module, call.method, {}, args, kwargs)
+            return output if call.finish is None else call.finish(output)
+
+        return split
+
+    def _step(self, copy: ModuleCopy, forward: Callable[[], Any], outcome: Outcome, is_one_device: bool) -> None:
+        expected, output = None if is_one_device else self.expected.outputs, forward()
+        returned = named_outputs(output, None)
+        outcome.numbers = {name: on_cpu(tensor) for name, tensor in returned.items() if tensor.numel() <= FEW}
+        weights = self.call.loss(returned, is_one_device) if self.call.loss else {}
+        skipped = {f"{prefix}{name}" for name in (*weights, *self.call.excused) for prefix in ("", _AGAIN)}
+        outputs = {name: own for name, own in named_outputs(output, expected).items() if name not in skipped}
         outcome.outputs = {name: on_cpu(tensor) for name, tensor in outputs.items()}
         outcome.state, outcome.earlier, outcome.scratch = copy.changes()
-        if ends := [tensor for _, tensor in sorted(outputs.items()) if tensor.requires_grad]:
-            # A fixed random mix of all outputs, so that rows in the wrong order show.
-            generator = torch.Generator().manual_seed(0)
-            mixes = [torch.rand(end.shape, generator=generator, device=CPU).add(0.5).to(end.dtype) for end in ends]
-            mixes = [place(mix, end.device, Route()) for mix, end in zip(mixes, ends, strict=True)]
-            with self._noise():
-                torch.autograd.backward(ends, mixes)  # not autograd.grad, which reentrant checkpoints refuse
-        outcome.gradients = copy.gradients()
-        if self._twice and rows is None:
-            again = named_outputs(forward(), expected, _AGAIN)
-            outcome.outputs |= {name: on_cpu(tensor) for name, tensor in again.items()}
+        ends = [tensor for _, tensor in sorted(outputs.items()) if tensor.requires_grad]
+        with self._noise():  # and not autograd.grad, which reentrant checkpoints refuse
+            if weights:
+                torch.autograd.backward([returned[name] for name in weights], list(weights.values()), bool(ends))
+                outcome.loss_gradients = copy.take_gradients()
+            if ends:
+                torch.autograd.backward(ends, _mixes(ends))
+                outcome.gradients = copy.take_gradients()
+        del output, returned, outputs, ends
+        if self._twice:
+            again = named_outputs(forward(), expected, Path(_AGAIN + OUTPUT.text))
+            outcome.outputs |= {name: on_cpu(tensor) for name, tensor in again.items() if name not in skipped}
 
-    def _forward(self, copy: ModuleCopy, pipeline: Pipeline | None, call: Call) -> Any:
-        home = self.options.home
-        copied = functools.partial(_copied, device=None if home == self.snapshot.home else home)
-        args, kwargs = tree.map_leaves((call.args, dict(call.kwargs)), copied, "The input")
+    def _forward(self, copy: ModuleCopy, split: Split | None) -> Any:
+        home, call = self.options.home, self.call
+        args, kwargs = tree.map_leaves((call.args, dict(call.kwargs)), _copied, "The input")
         with self._noise():
-            if pipeline is not None:
-                output = pipeline.run(copy.module, call.method, {}, args, kwargs)
-                return output if call.finish is None else call.finish(output)
-            arguments = Arguments(args, kwargs, self.signature, self.options, cut=False)
+            if split is not None:
+                return split(copy.module, args, kwargs)
+            arguments = Arguments(args, kwargs, signature_of(self.module, call.method), self.options, cut=False)
             with torch.cuda.device(home.index if home.type == "cuda" else -1):
                 return copy.call(call.method, *to_device(arguments, home, Route(self.options.peer_access)))
 
@@ -182,41 +193,76 @@ class Trial:
         for layer in module.modules():
             if isinstance(layer, nn.RNNBase):  # cuDNN has no backward in eval mode, and keeps its own dropout state
                 layer.training, layer.dropout = True, 0.0
-            elif isinstance(layer, _torch.Dropout) or (self._evaluate and not isinstance(layer, _torch.BatchNorm)):
+            elif isinstance(layer, _torch.BatchNorm):
+                if self.manner.freezes_batchnorm:
+                    _freeze(layer, self.options.home)
+            elif isinstance(layer, _torch.Dropout) or self.manner.evaluates:
                 layer.training = layer.training and not self.draws
 
     def _noise(self) -> contextlib.AbstractContextManager[Any]:
         return constant_noise() if self.draws else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _settings(self) -> Iterator[None]:
+    def _settings(self, outcome: Outcome) -> Iterator[None]:
+        gpus = [device for device in self.options.devices if device.type == "cuda" and self.manner.owns_process]
+        for device in gpus:
+            torch.cuda.reset_peak_memory_stats(device)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.set_grad_enabled(self.call.has_gradients))
             stack.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore", DpfastWarning)  # of a wrapper inside the module
+            # In a script, the real call gives the module's own warnings. Ours are of a wrapper inside the module.
+            warnings.simplefilter("ignore", Warning if self.manner.owns_process else DpfastWarning)
             if self.snapshot.compiled:  # each run has new modules, and would compile anew
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if self.options.home != self.snapshot.home and torch.is_autocast_enabled("cuda"):
-                stack.enter_context(torch.autocast("cpu", torch.get_autocast_dtype("cuda")))
             yield
+        outcome.peak_bytes = max(map(torch.cuda.max_memory_allocated, gpus), default=0)
 
     @contextlib.contextmanager
     def _random_state_kept(self) -> Iterator[RandomState]:
-        state = RandomState((self.snapshot.home, *self.options.devices))
+        state = RandomState(self.options.devices)
         try:
             yield state
         finally:
             state.restore()
 
 
-def _copied(value: Any, device: torch.device | None) -> Any:
+def _pools_rows(layer: nn.Module) -> bool:
+    return isinstance(layer, _torch.BatchNorm) and (layer.training or layer.running_mean is None)
+
+
+def _freeze(layer: Any, home: torch.device) -> None:
+    layer.training = False
+    if layer.running_mean is None:
+        zeros = torch.zeros(layer.num_features, device=home, dtype=getattr(layer.weight, "dtype", None))
+        layer.running_mean, layer.running_var = zeros, zeros + 1
+
+
+def _mixes(ends: Sequence[Tensor]) -> list[Tensor]:
+    """Fixed random gradients for the outputs. If two splits agree on those, they agree on any loss's."""
+    generator = torch.Generator().manual_seed(0)
+    mixes = (torch.rand(end.shape, generator=generator, device=CPU).add(0.5).to(end.dtype) for end in ends)
+    return [place(mix, end.device, Route()) for mix, end in zip(mixes, ends, strict=True)]
+
+
+def _words(error: Exception) -> str:
+    """`nn.DataParallel` raises a new error, whose text has the traceback of the first."""
+    lines = str(error).strip().splitlines() or [""]
+    name = f"{type(error).__name__}: "
+    if "Original Traceback (most recent call last):" not in lines:
+        return f"It raises {type(error).__name__}{line_of(error)}: {' '.join(lines).rstrip('.')}."
+    frames = (re.match(r' *File "(.*)", line (\d+)', line) for line in lines)
+    own = [f" at {os.path.basename(at[1])}:{at[2]}" for at in frames if at and not at[1].startswith((PACKAGE, TORCH))]
+    last = next((line for line in reversed(lines) if name in line), lines[-1])
+    return f"It raises {type(error).__name__}{own[-1] if own else ''}: {last.rpartition(name)[2].rstrip('.')}."
+
+
+def _copied(value: Any) -> Any:
     if isinstance(value, PackedSequence):
-        return PackedSequence(*(_copied(member, device) for member in value))
+        return PackedSequence(*map(_copied, value))
     if isinstance(value, torch.Generator):
         return value.clone_state()
     if not isinstance(value, Tensor):
         return value.copy() if type(value).__module__ == "numpy" and tree.is_array(value) else value
-    tensor = sharded.plain(value.detach())
-    tensor = tensor.clone() if device in (None, tensor.device) else place(tensor, device, Route())
+    tensor = sharded.plain(value.detach()).clone()
     return tensor.requires_grad_().clone() if value.requires_grad else tensor

@@ -37,10 +37,6 @@ class Tolerance:
             return 0.0
         return max(_TOLERANCES.get(own, 1e-1) for own in {dtype.to_real(), *self._dtypes})
 
-    def accepts(self, got: Tensor, wanted: Tensor) -> bool:
-        limit = self.of(wanted.dtype) or 1e-12  # a mean of equal integers may be rounded
-        return got.shape == wanted.shape and gap(got, wanted) <= limit * largest(wanted)
-
 
 def gap(got: Tensor, wanted: Tensor) -> float:
     same = (got == wanted) | (got.isnan() & wanted.isnan())
@@ -80,16 +76,6 @@ def as_tensor(leaf: Any) -> Tensor | None:
         if leaf.dtype.kind == "U":
             return torch.tensor([as_tensor(str(text)) for text in leaf.flat], device=CPU).view(leaf.shape)
     return None
-
-
-def recorded(value: Any) -> Any:
-    """`value`, opened, with a tensor on the CPU or None for each leaf."""
-
-    def record(leaf: Any) -> Tensor | None:
-        tensor = as_tensor(leaf)
-        return None if tensor is None else on_cpu(tensor)
-
-    return tree.mapped(tree.opened(value, "A module's input or output"), record)
 
 
 def named_outputs(output: Any, expected: Mapping[str, Tensor] | None, root: Path = OUTPUT) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -34,7 +35,7 @@ class _Stop(BaseException):
     """Ends a script that is checked in the caller's own process, also through its `except Exception`."""
 
 
-def audit_here(program: Program) -> int:
+def audit_here(program: Program, allowed: Collection[str]) -> int:
     """Without a supervisor: only Python's own writes are redirected, and the script is stopped by an exception."""
     statuses = []
 
@@ -43,12 +44,13 @@ def audit_here(program: Program) -> int:
         raise _Stop
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as own, contextlib.suppress(_Stop):
-        audit(program, own, Sandbox(Overlay(folder), leave))
+        audit(program, allowed, own, Sandbox(Overlay(folder), leave))
     return statuses[0]
 
 
-def audit(program: Program, undo: contextlib.ExitStack, sandbox: Sandbox) -> NoReturn:
-    pilot, process = _Pilot(sandbox, undo), os.getpid()
+def audit(program: Program, allowed: Collection[str], undo: contextlib.ExitStack, sandbox: Sandbox) -> NoReturn:
+    """`allowed` has the words of `--allow`."""
+    pilot, process = _Pilot(sandbox, allowed, undo), os.getpid()
     pretend_several_gpus(undo)
     undo.enter_context(warnings.catch_warnings())
     warnings.simplefilter("ignore", DpfastWarning)  # the verdicts say it
@@ -75,17 +77,19 @@ def audit(program: Program, undo: contextlib.ExitStack, sandbox: Sandbox) -> NoR
 class _Pilot:
     """Follows the script, and stops it once there is no more to learn."""
 
-    def __init__(self, sandbox: Sandbox, undo: contextlib.ExitStack) -> None:
+    def __init__(self, sandbox: Sandbox, allowed: Collection[str], undo: contextlib.ExitStack) -> None:
         self._sandbox, self._roster = sandbox, Roster(undo)
-        self._auditor = Auditor(self._roster)
+        self._auditor = Auditor(self._roster, "batchnorm" in allowed, undo)
         self._notes: dict[str, None] = {}
         self._save_folders: set[str] = set()
+        self._steps_told = 0
         redirect(sandbox.overlay, undo)
         Writers(sandbox.overlay, undo, lambda: bool(self._auditor.verdicts), self._withheld)
         watch(self._before_call, undo)
         undo.enter_context(register_optimizer_step_pre_hook(_torch.never_compiled(self._before_step)))
 
     def finish(self, ending: str, was_stopped: bool = True, failed: bool = False) -> NoReturn:
+        self._auditor.close(was_stopped)
         status, lines = conclude(self._auditor, self._roster, [*self._notes, ending], was_stopped, failed)
         for folder in self._save_folders:  # the real run might resume from half a checkpoint
             self._sandbox.overlay.take_back(folder, since=_FIRST_CALL)
@@ -103,7 +107,10 @@ class _Pilot:
 
     def _before_step(self, *_: Any) -> None:
         self._auditor.step += 1
-        if (steps := self._roster.steps) >= (_FEWEST_STEPS if self._has_met_all() else _MOST_STEPS):
+        if (steps := self._roster.steps) > self._steps_told:
+            self._steps_told = steps
+            say(f"dpfast: the script is at its optimizer step {steps}")
+        if steps >= (_FEWEST_STEPS if self._has_met_all() else _MOST_STEPS):
             self.finish(f"The script was stopped at its optimizer step {steps}.")
 
     def _withheld(self, path: str) -> None:

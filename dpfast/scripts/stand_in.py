@@ -25,6 +25,7 @@ T = TypeVar("T", bound=nn.Module)
 in_force: list[Settings] = []  # one for each patch that is not undone; the last counts
 on_made: list[Callable[..., None]] = []  # told of each wrapper that is made
 on_own_code: list[Callable[..., None]] = []  # told of each call that a subclass splits by code of its own
+on_output: list[Callable[[Any, Any], Any]] = []  # given each wrapper and its output, which they may replace
 _thread = threading.local()  # its `has_told` says whether observers know of the call that is under way
 
 
@@ -69,7 +70,8 @@ class DataParallel(FastDataParallel[T], metaclass=abc.ABCMeta):
             self._adopt()
         if on_own_code:
             self._announce(args, kwargs)
-        return super().forward(*args, **kwargs)
+        output = super().forward(*args, **kwargs)
+        return _hand_over(self, output) if on_output else output
 
     @_torch.never_compiled
     def _announce(self, args: Any, kwargs: Any) -> None:
@@ -121,6 +123,7 @@ def _observed(forward: Callable[..., Any]) -> Any:
         output = forward(self, *args, **kwargs)
         if not _thread.has_told and not self._is_torchs():
             _tell(self, forward, args, kwargs)
+            output = _hand_over(self, output)
         _thread.has_told = True
         return output
 
@@ -130,6 +133,13 @@ def _observed(forward: Callable[..., Any]) -> Any:
 def _tell(model: DataParallel[Any], code: Callable[..., Any], args: Any, kwargs: Any) -> None:
     for observe in on_own_code:
         observe(model, "forward", {}, args, kwargs, own_code=code)
+
+
+@_torch.never_compiled
+def _hand_over(model: DataParallel[Any], output: Any) -> Any:
+    for replace in on_output:
+        output = replace(model, output)
+    return output
 
 
 def reduced(wrapper: nn.Module, cls: type = DataParallel) -> tuple[Any, ...]:

@@ -77,7 +77,8 @@ def _status(entry: Entry) -> str:
         return f"{entry.cls} is not split"
     rows = ", ".join(f"{rows} on {device}" for rows, device in zip(report.rows, report.devices, strict=True))
     peaks = ", ".join(f"{peak / MIB:.0f}" for peak in report.peak_bytes)
-    return f"{entry.cls} has its rows cut as {rows}" + (f" (peak MiB: {peaks})" if any(report.peak_bytes) else "")
+    cut = f"{entry.cls} has its rows cut as {rows}" + (f" (peak MiB: {peaks})" if any(report.peak_bytes) else "")
+    return f"{cut}, and has run once because {next(iter(report.ran_once))}" if report.ran_once else cut
 
 
 def _lines(entries: list[Entry]) -> list[str]:

@@ -24,7 +24,7 @@ def mend(argv: Sequence[str]) -> list[str]:
             at += words[at] == FLAG
             while at + 1 < len(words) and _goes_on(words[at], words[at + 1]):
                 words[at : at + 2] = [f"{words[at]} {words[at + 1]}"]
-        at += 1
+        at += 1 + (words[at] == "--allow")
     return words
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,8 @@ from ..integrations.labelled import LaneModel
 from ..plan import active_lane
 from .stand_in import in_force, on_own_code
 
+_pauses: list[None] = []
+
 
 def watch(observer: Callable[..., None], undo: contextlib.ExitStack) -> None:
     """Before each call, `observer` gets the wrapper, the method and its options, the arguments and the keywords.
@@ -22,12 +24,27 @@ def watch(observer: Callable[..., None], undo: contextlib.ExitStack) -> None:
     """
 
     def observe(model: Any, method: str, changes: Any, args: Any, kwargs: Any, **how: Any) -> None:
-        if active_lane() is None:
+        if is_observed():
             observer(model, method, changes, args, kwargs, **how)
 
     for observers in (wrapper.observers, on_own_code):
         observers.append(observe)
         undo.callback(observers.remove, observe)
+
+
+def is_observed() -> bool:
+    """Whether a call that is made here is the script's own, and not one inside another wrapper."""
+    return not _pauses and active_lane() is None
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """In every thread, since `nn.DataParallel` starts its own."""
+    _pauses.append(None)
+    try:
+        yield
+    finally:
+        _pauses.pop()
 
 
 def users_module(model: wrapper.FastDataParallel[Any]) -> nn.Module:

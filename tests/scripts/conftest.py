@@ -1,10 +1,16 @@
 import contextlib
+import re
 import textwrap
 import types
 
 import pytest
 
 from dpfast.__main__ import main
+
+
+def graded(text):
+    """The first line of each of `check`'s verdicts, up to what it was compared under."""
+    return re.findall(r"^((?:ok|BATCHNORM|WRONG|CRASHES|unchecked): .*), under ", text, re.MULTILINE)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import machine
+from tests.scripts.conftest import graded
 
 PROGRAMS = Path(__file__).with_name("programs")
 FAULTS = PROGRAMS / "faults.py"
@@ -15,32 +16,23 @@ START = f"import sys, torch\nmodel = torch.nn.DataParallel(torch.nn.Linear(2, 2)
 
 
 def flags(result):
-    return shlex.split(result.err.partition("run it, with: ")[2])
+    return shlex.split(result.err.partition("use: dpfast run")[2])
 
 
 def verdicts(text):
-    return [line.partition(".")[0] for line in text.splitlines() if line.startswith(("ok: ", "WRONG: ", "unchecked: "))]
+    return [line.partition(".")[0] for line in graded(text)]
 
 
-@pytest.mark.parametrize(
-    ("name", "cause", "option"),
-    [("OneRow", "scale", None), ("TimeMajor", "axis 1", "dim=1"), ("Codebook", "quantizer.codes", "whole_batch")],
-)
-def test_fault_is_named_and_its_option_mends_it(command, name, cause, option):
-    result = command("check", FAULTS, name)
-    assert (result.status, result.out, verdicts(result.err)) == (1, "trained\n", [f"WRONG: {name}"])
-    assert cause in result.err
-    if option:
-        assert flags(result)[1].startswith(option)
-        assert command("check", *flags(result), FAULTS, name).status == 0
-    assert command("run", *flags(result), FAULTS, name).out == "trained\n"
-
-
-def test_each_of_several_wrappers_gets_its_own_options(command):
-    names = ("TimeMajor", "Sound", "Codebook")
+def test_each_fault_is_named_and_run_mends_it(command):
+    names = ("OneRow", "TimeMajor", "Sound", "Codebook")
     result = command("check", FAULTS, *names)
-    assert verdicts(result.err) == ["WRONG: TimeMajor", "ok: Sound", "WRONG: Codebook"]
-    assert command("check", *flags(result), FAULTS, *names).status == 0
+    assert (result.status, result.out, flags(result)) == (1, "trained\n", [])
+    assert verdicts(result.err) == ["WRONG: OneRow", "WRONG: TimeMajor", "ok: Sound", "WRONG: Codebook"]
+    for cause in ("the one row of scale", "quantizer.codes differs", "at faults.py:"):
+        assert cause in result.err
+    assert result.err.count("dpfast run mends this.") == 3
+    mended = command("check", "--option", "legacy=False", FAULTS, *names)
+    assert (mended.status, mended.err.count("under dpfast run")) == (0, 4), mended.err
 
 
 def test_sound_gan_is_stopped_after_a_few_steps_and_saves_nothing(command, tmp_path):
@@ -54,6 +46,7 @@ def test_batchnorm_changes_results_until_it_is_synced(command, tmp_path):
     program = PROGRAMS / "imagenet.py", tmp_path / "net.pt"
     result = command("check", *program)
     assert (result.status, flags(result)) == (1, ["--option", "sync_batchnorm=True"])
+    assert (verdicts(result.err), "optimizer step 3" in result.err) == (["BATCHNORM: Net", "ok: Net"], True)
     assert command("check", *flags(result), *program).status == 0
 
 

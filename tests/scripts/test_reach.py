@@ -3,6 +3,7 @@
 import pytest
 
 from tests import machine
+from tests.scripts.conftest import graded
 
 HOME = machine.lanes(1)[0]
 START = f"""
@@ -28,7 +29,7 @@ LINE = START.count("\n") + 1
 
 
 def verdicts(result):
-    return [line for line in result.err.splitlines() if line.startswith(("ok: ", "WRONG: ", "unchecked: "))]
+    return graded(result.err)
 
 
 def gaps(result):
@@ -49,9 +50,9 @@ def test_dummy_batch_hides_nothing(command, script, dummy, steps):
     assert (result.status, verdicts(result)[0]) == (1, "WRONG: Centre.forward, in training mode")
 
 
-def test_sound_script_gets_three_steps_and_one_check(command, script):
+def test_sound_script_gets_three_steps_and_one_check_in_each_mode(command, script):
     result = command("check", script(f"{START}train(nn.DataParallel(Sound()), 99)"))
-    assert (result.status, result.out, result.err.count("checking")) == (0, "step\n" * 3, 1)
+    assert (result.status, result.out, result.err.count("checking")) == (0, "step\n" * 3, 2)
     assert "Sound.forward, in eval mode, on the script's own input" in gaps(result)
     assert "What the script does later" in gaps(result)
 
@@ -125,7 +126,7 @@ torch.save(model.state_dict(), "run/step-1/weights.pt"); torch.save(1, "run/last
 
 @pytest.mark.long
 @pytest.mark.cuda
-def test_trainer_with_a_batch_of_more_rows_than_are_checked_is_sound(command, script, tmp_path):
+def test_trainer_is_sound(command, script, tmp_path):
     pytest.importorskip("transformers")
     path = script(f"""
         import transformers as hf

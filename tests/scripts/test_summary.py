@@ -1,6 +1,7 @@
 """What `run` says of a script's wrappers, and when."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -64,6 +65,19 @@ for _ in range(12):
     assert [at for at, line in enumerate(lines) if line.startswith("dpfast status: ")] == [calls]
     assert "Net has its rows cut as 4 on" in lines[calls]
     assert f"Spare's wrapper, made at {path}:{LINE}, has not been called yet" in lines[calls]
+
+
+def test_calls_that_ran_once_are_named_with_their_line_and_what_was_joined(command, script):
+    path = script(f"""{START}class Ranks(Base):
+    def forward(self, x): return super().forward(x).sort(0).values if self.training else super().forward(x)
+model = nn.DataParallel(Ranks())
+for _ in range(9): model(x)
+model.eval()(x)
+""")
+    status, summary = command("run", "--option", LANES, path).err.split("dpfast: Ranks: ")
+    assert re.search(rf"has run once because .* at train.py:{LINE + 1}\n", status)
+    assert "9 of 10 calls ran once, on the whole batch; joined for sort" in summary
+    assert re.search(rf"9 because .*sort.* at train.py:{LINE + 1}\n", summary)
 
 
 @pytest.mark.cuda

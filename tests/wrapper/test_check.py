@@ -1,35 +1,29 @@
-"""`dpfast.check`: it passes what is right, names where the rest goes wrong, and offers only fixes that work."""
+"""`dpfast.check`: it passes what is right, says what differs in the rest, and offers only options that work."""
 
 import copy
-import dataclasses
 import random
 import time
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import rnn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dpfast
 from dpfast._torch.noise import constant_noise
-from dpfast.checking import check_call
 from tests import vgpu
 from tests.machine import lanes
 from tests.wrapper.oracle import HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
 
 
-def verdict(module, *args, **options):
-    result = dpfast.check(wrap(module, **options), *args)
-    assert not result.ok
-    return result.findings[0]
-
-
-def offered(finding):
-    return eval(f"dict({finding.fix.removeprefix('Pass ').removesuffix('.').replace(', and ', ', ')})")
+def verdict(module, *args):
+    """The module is right by default, and wrong as nn.DataParallel splits it."""
+    assert (right := dpfast.check(wrap(module), *args)).ok, right
+    wrong = dpfast.check(wrap(module, legacy=True), *args)
+    assert (wrong.ok, wrong.options) == (False, {"legacy": False})
+    return wrong.findings[0]
 
 
 def test_check_passes_and_leaves_everything_as_it_was():
@@ -51,74 +45,52 @@ def test_check_passes_and_leaves_everything_as_it_was():
     result = dpfast.check(model, x, generator)
     assert result.ok, result
     assert "Dropout was turned off" in str(result)
-    assert not dpfast.check(wrap(module), x, generator).ok
+    assert not dpfast.check(wrap(module, legacy=True), x, generator).ok
     assert_close(state(), before, rtol=0, atol=0)
     assert not any(part._forward_hooks or part._forward_pre_hooks_with_kwargs for part in module.modules())
 
 
 @pytest.mark.parametrize(
-    ("forward", "shapes", "fix"),
+    ("forward", "given", "fix"),
     [
-        (lambda self, x: self.net(x), [(8, 4)], "sync_batchnorm=True"),
-        (lambda self, x, table: x @ table.T, [(8, 4), (8, 4)], "in_dims={1: None}"),
-        (lambda self, x, table: self.net(x) @ table.T, [(8, 4), (3, 4)], "in_dims={1: None}, and sync_batchnorm=True"),
-        (lambda self, x, a, b: x @ a @ b, [(8, 4), (4, 5), (5, 2)], "in_dims={1: None, 2: None}"),
-        (lambda self, x, h: x + h.sum(0), [(8, 4), (8, 8, 4)], "in_dims={1: 1}"),
-        (lambda self, x: x.cumsum(0), [(8, 8, 4)], "dim=1"),
-        (lambda self, x, y, mask: x.cumsum(0) * y * mask.T, [(8, 6), (8, 6), (6, 8)], "dim=1, in_dims={2: 0}"),
-        (lambda self, x: x.cumsum(0)[-1], [(8, 8, 4)], 'out_dims="sum"'),
-        (lambda self, x: x.cumprod(0)[-1], [(8, 8, 4)], "dim=1, out_dims=0"),
-        (lambda self, x: self.net[0](x).square().mean(), [(13, 4)], 'scalars="row_mean"'),
-        (lambda self, x: (x.mean(), x.sum()), [(13, 4)], 'scalars="row_mean", out_dims={1: "sum"}'),
-        (lambda self, x: (x, self.net[0].weight[:2].exp()), [(8, 4)], "out_dims={1: None}"),
-        (lambda self, x: {"y": x, "gram": x.T @ x}, [(8, 4)], 'out_dims={"gram": "sum"}'),
-        (lambda self, x: list(x), [(8, 4)], 'out_dims="items"'),
+        (lambda self, x: self.net(x), {}, "sync_batchnorm=True"),
+        (lambda self, x: self.net(x), {"micro_batch": 2}, "sync_batchnorm=True, micro_batch=None"),
+        (lambda self, x: self.net(x - x.mean(0)), {"legacy": True}, "legacy=False, sync_batchnorm=True"),
+        (lambda self, x: x - x.mean(0) * bool(dpfast.current_lane() or 1), {}, "whole_batch=True"),
     ],
 )
-def test_each_option_that_is_offered_works(forward, shapes, fix):
-    module, args = Function(forward, net=mlp(norm=True)), [randn(*shape) for shape in shapes]
-    result = dpfast.check(wrap(module), *args)
-    assert (result.ok, result.findings[0].fix) == (False, f"Pass {fix}.")
-    assert result.options == offered(result.findings[0])
-    assert_same_step(*pair(module, **result.options), *args)
+def test_each_option_that_is_offered_works(forward, given, fix):
+    module, x = Function(forward, net=mlp(norm="sync" in fix)), randn(16, 4)
+    result = dpfast.check(wrap(module, **given), x)
+    assert (result.ok, result.findings[0].fix, result.options) == (False, f"Pass {fix}.", eval(f"dict({fix})"))
+    assert_same_step(*pair(module, **given | result.options), x)
 
 
-def test_the_value_to_pad_with_is_read_from_one_device():
-    module = Function(lambda _, lengths: rnn.pad_sequence([lengths.new_ones(n) for n in lengths], True, -100))
-    assert verdict(module, torch.arange(1, 9)).fix == "Pass pad_value=-100."
+def test_the_line_that_mixes_rows_is_named():
+    def forward(self, x):
+        return x - x.mean(0)
 
-
-@pytest.mark.parametrize("samples", [np.arange(8.0), [str(i) for i in range(8)]])
-def test_python_values_and_arrays_are_compared(samples):
-    module = Function(lambda _, samples: samples * 2 if isinstance(samples, np.ndarray) else [s * 2 for s in samples])
-    assert verdict(module, samples).fix == 'Pass in_dims={0: "items"}.'
-    assert dpfast.check(wrap(module, in_dims="items"), samples).ok
-
-
-def shared_tensor(self, x, table=[]):  # noqa: B006
-    table[:] = table or [x.new_ones(4)]
-    return x * table[0]
+    assert f"test_check.py:{forward.__code__.co_firstlineno + 1}" in verdict(Function(forward), randn(8, 4)).seen
 
 
 @pytest.mark.parametrize(
-    ("forward", "rows", "words"),
+    ("forward", "words"),
     [
-        (lambda self, x: x - x.mean(), 8, "mixes rows"),
-        (lambda self, x: x + (self.net(x).sum() - self.net(x).sum().detach()), 8, "mixes rows"),
-        (lambda self, x: self.net(torch.cat([x, x.sin()])), 8, "right rows in another order"),
-        (lambda self, x: self.net(x).squeeze(), 4, "squeeze()"),
-        (lambda self, x: self.net(x).mean(0), 7, "is a mean over the rows"),
-        (lambda self, x: self.net(x)[x > 0].mean(), 8, "neither the mean nor the sum"),
-        (lambda self, x: x * random.random(), 8, "random numbers that check cannot hold constant"),
-        (lambda self, x: x + time.perf_counter(), 8, "two runs on one device differ too"),
-        (lambda self, x: self.net(x) * len(x), 8, "The cause is not known"),
-        pytest.param(shared_tensor, 8, "knows no more of its cause", marks=pytest.mark.virtual),
+        (lambda self, x: x + (self.net(x).sum() - self.net(x).sum().detach()), "The gradient of net.weight differs"),
+        (lambda self, x: self.net(torch.cat([x, x.sin()])), "output differs"),
+        (lambda self, x: self.net(x).mean(0), "output has shape [16], but on one device it has shape [4]"),
+        (lambda self, x: (x, str(x.max().item())), "output[1]"),
+        (lambda self, x: x.view(8, 4), "It raises RuntimeError at test_check.py"),
     ],
 )
-def test_a_gap_that_no_option_closes_gets_its_true_cause_or_none(forward, rows, words):
-    finding = verdict(Function(forward, net=linear()), randn(rows, 4))
-    assert words in finding
-    assert ("module mixes rows" in finding) == (words == "mixes rows")
+def test_what_differs_is_named(forward, words):
+    assert words in verdict(Function(forward, net=linear()), randn(8, 4))
+
+
+def test_a_module_that_never_repeats_itself_is_not_blamed_on_the_split():
+    result = dpfast.check(wrap(Function(lambda self, x: x + time.perf_counter())), randn(8, 4))
+    assert (result.ok, result.options) == (False, {})
+    assert "Two runs on one device differ too" in result.findings[0]
 
 
 @pytest.mark.parametrize(
@@ -166,43 +138,8 @@ class Average(nn.Module):
         return x
 
 
-class Centre(nn.Module):
-    def forward(self, x):
-        return x - x.mean(0)
-
-
-class Contrastive(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = linear()
-
-    def forward(self, x):
-        return self.loss(self.net(x), self.net(x.sin()))
-
-    def loss(self, a, b):
-        return F.cross_entropy(a @ b.T, torch.arange(len(a), device=a.device))
-
-
-@pytest.mark.parametrize(
-    ("make", "place", "fix"),
-    [
-        (lambda: nn.Sequential(linear(), Average(), linear()).float(), "1 (Average)", 'whole_batch=["1"]'),
-        (lambda: nn.Sequential(linear(), nn.Sequential(nn.Tanh(), Centre())), "1.1 (Centre)", 'whole_batch=["1.1"]'),
-        (lambda: nn.Sequential(Average(), linear(), Average(), Average()), "0 (Average)", "whole_batch=[Average]"),
-        (lambda: nn.Sequential(mlp(norm=True), Centre()), "0.1 (Ba", 'whole_batch=["1"], and sync_batchnorm=True'),
-        (Contrastive, "Contrastive itself", 'whole_batch=["loss"]'),
-        (Average, "Average itself", 'whole_batch=["forward"]'),
-    ],
-)
-def test_the_submodule_is_named_and_whole_batch_mends_it(make, place, fix):
-    module = make()
-    x = randn(8, 4).to(next(iter(module.state_dict().values())))
-    result = dpfast.check(wrap(module), x)
-    finding = result.findings[0]
-    assert dpfast.check(wrap(module, **result.options), x).ok
-    assert f"first part in {place}" in finding.seen
-    assert finding.fix == f"Pass {fix}."
-    assert dpfast.check(wrap(module, **offered(finding)), x).ok
+def test_a_slow_average_is_judged_by_its_update():
+    assert "After the call, 1.mean differs" in verdict(nn.Sequential(linear(), Average()).float(), randn(8, 4).float())
 
 
 def test_weights_that_forward_writes_are_compared():
@@ -228,12 +165,12 @@ def test_tensors_in_containers_are_state_and_stay_as_they_were(hold):
 def test_a_sum_that_is_assigned_anew_as_a_metric_does():
     class Metric(nn.Module):
         def forward(self, x):
-            self.total = self.total + x.sum()
-            return x
+            before, self.total = self.total, self.total + x.sum()
+            return x * before
 
     module = nn.Sequential(Metric())
     module[0].total = randn(())
-    assert verdict(module, randn(8, 4)).fix == 'Pass whole_batch=["0"].'
+    assert "In a second call" in verdict(module, randn(8, 4))
 
 
 def test_a_count_that_only_nn_data_parallel_loses():
@@ -241,9 +178,7 @@ def test_a_count_that_only_nn_data_parallel_loses():
         self.steps += 1
         return x * self.steps
 
-    model = wrap(Function(forward, steps=0))
-    assert check_call(model, [randn(8, 4)], {}).ok
-    assert "loses what forward assigns" in check_call(model, [randn(8, 4)], {}, stock=True).findings[0]
+    assert "In a second call" in verdict(Function(forward, steps=0), randn(8, 4))
 
 
 def test_batchnorm_under_bfloat16_and_inference_mode():
@@ -251,7 +186,7 @@ def test_batchnorm_under_bfloat16_and_inference_mode():
         x = torch.randn(8, 4)
         with torch.inference_mode(False):
             module = mlp(norm=True).float()
-        assert verdict(module, x).fix == "Pass sync_batchnorm=True."
+        assert dpfast.check(wrap(module), x).options == {"sync_batchnorm": True}
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
@@ -275,65 +210,11 @@ def test_an_attribute_counts_if_a_second_call_reads_it():
         return self.last
 
     module = Function(forward, net=linear())
-    assert dpfast.check(wrap(module), randn(8, 4), False).ok
+    assert dpfast.check(wrap(module, legacy=True), randn(8, 4), False).ok
     assert "second call" in verdict(module, randn(8, 4), True)
-
-
-@pytest.mark.virtual
-def test_cuts_that_index_out_of_range_are_tried_on_the_cpu():
-    vgpu.enforce("asserts")
-    module = Function(lambda _, x, ids: x[:, ids].cumsum(0))  # a cut on axis 1 leaves too few columns
-    assert not dpfast.check(wrap(module), randn(8, 4), torch.full((8, 8), 3)).ok
 
 
 @pytest.mark.virtual
 def test_an_rnn_in_eval_mode():
     vgpu.enforce("cudnn")
     assert dpfast.check(wrap(nn.LSTM(3, 2, 2, dropout=0.5).to(HOME, torch.float64).eval()), randn(5, 7, 3)).ok
-
-
-def test_another_method_with_its_own_options_and_a_last_step():
-    class Net(nn.Module):
-        def twice(self, samples):
-            return torch.tensor(samples) * 2
-
-    model, args = wrap(Net(), in_dims=1), [[1.0] * 7]
-    assert check_call(model, args, {}, method="twice").options == {"in_dims": {"samples": "items"}}
-    assert check_call(model, args, {}, method="twice", changes={"in_dims": "items"}).ok
-    assert not check_call(model, args, {}, method="twice", changes={"in_dims": "items"}, finish=torch.neg).ok
-
-
-@dataclasses.dataclass
-class Sample:
-    x: torch.Tensor
-
-
-@pytest.mark.parametrize(
-    ("module", "args", "words"),
-    [
-        (Function(lambda _, x, y: x + y), (torch.randn(40, 4), torch.randn(1, 4)), "the one row of args[1]"),
-        (nn.GRU(4, 2), (torch.randn(5, 40, 4),), "the RNN has its batch on axis 1"),
-        (nn.GRU(4, 2), (rnn.pack_sequence(torch.randn(8, 3, 4)),), "along time"),
-        (Function(lambda _, sample: sample.x), (Sample(torch.randn(40, 4)),), "does not open a Sample"),
-        (Function(lambda _, x, mask: x), (torch.randn(10, 3, 4), torch.randn(20, 3, 3)), "at other places"),
-    ],
-)
-def test_what_only_nn_data_parallel_gets_wrong(module, args, words):
-    model = dpfast.FastDataParallel(module, ["cpu"])
-    assert check_call(model, args, {}, rows=16, lanes=4).ok
-    (finding,) = check_call(model, args, {}, rows=16, lanes=4, stock=True).findings
-    assert words in finding.seen
-
-
-@pytest.mark.parametrize(("needs_all", "largest"), [(False, 8), (True, 40)])
-def test_a_few_rows_on_lanes_that_share_a_device(needs_all, largest):
-    sizes = []
-
-    def forward(self, x, names):
-        assert len(x) == len(names) and (len(x) in (10, 40) or not needs_all)  # noqa: PT018
-        sizes.append(len(x))
-        return self.net(x)
-
-    model = wrap(Function(forward, net=linear()), 1, in_dims={"names": "items"})
-    assert check_call(model, [randn(40, 4)], {"names": ["a"] * 40}, rows=8, lanes=4, stock=True).ok
-    assert sorted(set(sizes)) == [largest // 4, largest]

@@ -17,6 +17,7 @@ from .refusal import Refusal
 
 # What these modules do, such as a first import, is no part of forward.
 ASIDES = {"importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "dpfast.runners.graphs.recorder"}
+_WATCH = "dpfast.watch"  # it runs inside forward, but a call that it passes on has been seen where it was made
 _MAX_MEMBERS = 64
 
 
@@ -76,7 +77,7 @@ class Trace:
                         objections.append(deed.refusal(code.co_name.replace("__init__", "logging")))
                 if known[2] and not acts_for_library(frame):
                     at_hand.update(_searchable([*frame.f_locals.values(), *map(space.get, code.co_names)]))
-            elif event == "c_call" and not objections:
+            elif event == "c_call" and not objections and frame.f_globals.get("__package__") != _WATCH:
                 if deed := deed_of(function, frame):
                     objections.append(deed.refusal(function.__name__))
                 elif may_give_setting(function):

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dpfast import DpfastWarning
+from dpfast import DpfastWarning, current_lane
 from dpfast.pystate import trace
 from tests import machine, vgpu
-from tests.wrapper.oracle import wrap
+from tests.wrapper.oracle import Function, wrap
 
 EAGER_CALLS = 2  # before the first replay
 # These stand for kernels that are written in C++ on a GPU, and so run no Python there.
@@ -22,6 +22,11 @@ trace.ASIDES.update(f"tests.vgpu.ops.{module.name}" for module in pkgutil.iter_m
 def strict(*rules):
     if machine.KIND == "virtual":
         vgpu.enforce(*rules)
+
+
+def on_replicas(forward, **attributes):
+    """A module that asks for its lane, and so keeps replicas where the watch would have it run once."""
+    return Function(lambda self, *args: (current_lane(), forward(self, *args))[1], **attributes)
 
 
 def replays(model):

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,7 +50,7 @@ def test_a_gradient_penalty_through_the_statistics():
     assert_close(model.module[0].weight.grad, bare[0].weight.grad, **EXACT)
 
 
-def test_a_backward_inside_forward_is_refused_if_it_passes_a_norm():
+def test_a_backward_inside_forward_runs_once_if_it_passes_a_norm():
     def forward(self, x, through):
         hidden = self.norm(x.requires_grad_())
         return torch.autograd.grad(self.net(hidden).square().sum(), x if through else hidden, create_graph=True)[0]
@@ -56,9 +58,10 @@ def test_a_backward_inside_forward_is_refused_if_it_passes_a_norm():
     model, bare = pair(
         Function(forward, norm=nn.BatchNorm1d(4).to(HOME, torch.float64), net=mlp()), sync_batchnorm=True
     )
-    with pytest.raises(RuntimeError, match="differentiates through a BatchNorm"):
-        model(randn(8, 4), True)
-    assert_same_step(model, bare, randn(8, 4), False)
+    for through in (False, True):
+        assert_same_step(model, bare, randn(8, 4), through)
+        assert bool(model.report().ran_once) == through
+    assert_close(model.module.state_dict(), bare.state_dict(), **EXACT)
 
 
 def adain(self, x):
@@ -82,11 +85,7 @@ UNREGISTERED = {
 def test_a_norm_is_pooled_only_if_it_mixes_rows(case, rows):
     norm = nn.BatchNorm1d(4, affine=False, track_running_stats=False) if "layer" in case else None
     model, bare = pair(Function(UNREGISTERED[case], net=linear(), norm=norm), sync_batchnorm=True)
-    if rows == 4 and case in ("AdaIN", "derived weights", "rows as points"):
-        with pytest.raises(RuntimeError, match="cannot tell"):
-            model(randn(rows, 4, 3))
-    else:
-        assert_same_step(model, bare, randn(rows, 4, 3))
+    assert_same_step(model, bare, randn(rows, 4, 3))
 
 
 def test_a_lane_may_bring_no_values():
@@ -137,11 +136,15 @@ def test_large_means_and_autocast():
         assert model(x.bfloat16()).dtype == torch.bfloat16
 
 
-def test_one_value_a_channel_blames_the_split():
+@pytest.mark.parametrize("pooled", [False, True])
+def test_one_value_a_channel_in_each_lane_gives_one_devices_result(pooled):
     module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(3)).to(HOME, torch.float64)
+    assert_same_step(*pair(module, 2, sync_batchnorm=pooled), randn(2, 3, 4, 4))
+
+
+def test_on_replicas_one_value_a_channel_blames_the_split():
     with pytest.raises(ValueError, match=r"(?s)more than 1 value.*The split is the cause.*sync_batchnorm=True"):
-        wrap(module, 2)(randn(2, 3, 4, 4))
-    assert_same_step(*pair(module, 2, sync_batchnorm=True), randn(2, 3, 4, 4))
+        wrap(nn.BatchNorm1d(4).to(HOME, torch.float64), 2, legacy=True)(randn(2, 4))
 
 
 @pytest.mark.parametrize("lane", [0, 2])
@@ -167,15 +170,18 @@ def test_a_lane_that_fails_or_strays_gives_an_error(lane, fault, message):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_layers_out_of_reach_are_refused(reentrant):
+def test_layers_out_of_reach_run_once_or_are_refused(reentrant):
     module = Function(
         lambda self, x: checkpoint(self.net, self.first(x), use_reentrant=reentrant), net=mlp(norm=True), first=linear()
     )
+    assert_same_step(*pair(module, sync_batchnorm=True), randn(8, 4))
     with pytest.raises(RuntimeError, match="inside a checkpoint"):
-        wrap(module, sync_batchnorm=True)(randn(8, 4))
+        wrap(module, sync_batchnorm=True, legacy=True)(randn(8, 4))
     if hasattr(torch.jit, "script"):
         with pytest.raises(TypeError, match="TorchScript"):
-            wrap(torch.jit.script(mlp(norm=True)), sync_batchnorm=True)(randn(8, 4))
+            wrap(torch.jit.script(mlp(norm=True)), sync_batchnorm=True, legacy=True)(randn(8, 4))
+        scripted = torch.jit.script(copy.deepcopy(bare := mlp(norm=True)))
+        assert_same_step(wrap(scripted, sync_batchnorm=True), bare, randn(8, 4))
     model, bare = pair(mlp(norm=True), sync_batchnorm=True)
     x = randn(8, 4).requires_grad_()
     for net in (model, bare):

@@ -1,4 +1,5 @@
 import copy
+import ctypes
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 
 import dpfast
-from tests.wrapper.oracle import HOME, assert_same_step, mlp, randn, wrap
+from tests.wrapper.oracle import HOME, Function, assert_same_step, mlp, randn, wrap
 
 
 class Net(nn.Module):
@@ -21,12 +22,12 @@ class Net(nn.Module):
 @pytest.mark.parametrize("how", ["inside", "outside", "in place", "child", "method", "sequential"])
 def test_every_lane_runs_compiled_and_nothing_recompiles(how):
     torch._dynamo.reset()
-    compiles, runs = [], []
+    compiles, runs = ctypes.c_int(), ctypes.c_int()  # a list would keep only the first lane's entries
 
     def backend(graph, inputs):
-        compiles.append(graph)
+        compiles.value += 1
         compiled = aot_eager(graph, inputs)
-        return lambda *args: runs.append(graph) or compiled(*args)
+        return lambda *args: setattr(runs, "value", runs.value + 1) or compiled(*args)
 
     count = 8 if how == "inside" else 3
     module = mlp() if how == "sequential" else Net()
@@ -40,8 +41,7 @@ def test_every_lane_runs_compiled_and_nothing_recompiles(how):
     model = wrap(torch.compile(module, backend=backend) if how in ("inside", "sequential") else module, count)
     model = torch.compile(model, backend=backend) if how == "outside" else model
     for step in range(3):
-        before = len(compiles)
-        runs.clear()
+        before, runs.value = compiles.value, 0
         x, outputs = randn(2 * count, 4), []
         for net in (model, bare):
             net.zero_grad()
@@ -51,8 +51,8 @@ def test_every_lane_runs_compiled_and_nothing_recompiles(how):
         torch.testing.assert_close(*outputs)
         with torch.no_grad():
             torch.testing.assert_close(model(x), bare(x))
-        assert len(runs) == 2 * count
-        assert step == 0 or len(compiles) == before
+        assert runs.value == 2 * count, model.report()
+        assert step == 0 or compiles.value == before
 
 
 def test_a_compiled_function_that_calls_the_wrapper():
@@ -63,6 +63,15 @@ def test_a_compiled_function_that_calls_the_wrapper():
     x = randn(6, 4)
     torch.testing.assert_close(torch.compile(outer, backend="aot_eager")(x), bare(x.tanh()).tanh())
     assert_same_step(model, bare, x)
+
+
+def test_a_compiled_module_that_mixes_rows_does_without_the_compiler_and_says_so():
+    torch._dynamo.reset()
+    bare = Function(lambda self, x: self.net(x - x.mean(0)), net=mlp())
+    model = wrap(torch.compile(copy.deepcopy(bare), backend="aot_eager"), 2)
+    for x in randn(2, 6, 4):
+        torch.testing.assert_close(model(x), bare(x))
+    assert "did without torch.compile" in repr(model.report())
 
 
 @pytest.mark.cuda

@@ -20,7 +20,7 @@ from dpfast.links import streams
 from dpfast.runners.graphs import recorder, segments, shelf
 from tests import machine, vgpu
 from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
-from tests.wrapper.replays import assert_trains_alike, one_warning, replays, strict
+from tests.wrapper.replays import assert_trains_alike, on_replicas, one_warning, replays, strict
 
 pytestmark = pytest.mark.cuda
 
@@ -203,7 +203,8 @@ def test_a_gru_with_dropout_is_replayed(autocast):
         with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
             return model(torch.randn(4, 3, 4))[0].float().square().sum()
 
-    assert_trains_alike(nn.GRU(4, 4, 2, batch_first=True, dropout=0.3, device=HOME), loss_of)
+    gru = nn.GRU(4, 4, 2, batch_first=True, dropout=0.3, device=HOME)
+    assert_trains_alike(on_replicas(lambda self, x: self.gru(x), gru=gru), loss_of)
 
 
 @pytest.mark.filterwarnings("ignore:RNN module weights")
@@ -283,6 +284,28 @@ def test_the_report_says_why_calls_were_not_replayed():
     }
 
 
+@pytest.mark.parametrize(
+    "forward", [lambda self, x: self.net(x) + 1 if (x > 0).any() else x, lambda self, x: self.net(x) * torch.rand(()) ** 0]
+)
+def test_lanes_that_must_agree_run_eagerly_and_each_call_is_counted(forward):
+    model, bare = pair(Function(forward, net=linear()), 2, graphs=True)
+    with one_warning("its lanes must agree"):
+        for step in range(4):
+            x = -randn(6, 4).abs()
+            x[step + 2] = 1
+            assert_same_step(model, bare, x)
+    report = model.report()
+    assert (report.replayed, sum(report.not_replayed.values()), report.ran_once) == (0, 4, {})
+
+
+def test_a_forward_that_mixes_rows_does_without_graphs_and_says_so():
+    model, bare = pair(Function(lambda self, x: self.net(x - x.mean(0)), net=linear()), 2, graphs=True)
+    for _ in range(4):
+        assert_same_step(model, bare, randn(6, 4))
+    assert replays(model) == 0
+    assert "did without graphs" in repr(model.report())
+
+
 def reentrant(self, x):
     return checkpoint(self.net, x + self.net[0].bias, use_reentrant=True, preserve_rng_state=False)
 
@@ -290,7 +313,7 @@ def reentrant(self, x):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x: self.net(x) * (x.sum().item() * 0 + 1), "capturing it failed at test_graphs.py"),
+        (lambda self, x: self.net(x) * (self.net[0].bias.sum().item() * 0 + 1), "capturing it failed at test_graphs.py"),
         (lambda self, x: self.net(x) + 0 * len(x[x > 0]), "capturing it failed"),
         (lambda self, x: self.net(x) + torch.ones(4).to(x.device), "capturing it failed"),
         (lambda self, x: (self.net(x), torch.ones(len(x))), "neither a plain GPU tensor nor a constant"),

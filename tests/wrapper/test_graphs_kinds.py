@@ -31,7 +31,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from dpfast import DpfastWarning
+from dpfast import DpfastWarning, current_lane
 from dpfast.pystate import Reach, Trace
 from dpfast.replicas import ModuleSnapshot
 from tests.wrapper.oracle import HOME, Function, randn, wrap
@@ -157,13 +157,17 @@ LIBRARIES = (array, builtins, collections, contextvars, ctypes, dataclasses, dec
 LIBRARIES += (inspect, io, logging, mmap, operator, os, queue, re, sys, threading, types, weakref, torch)
 
 
-@pytest.mark.parametrize("kind", GUARDED | EAGER)
-def test_no_replay_is_stale(kind, monkeypatch):
+ONCE = ("gradient", "weak proxy", "queue", "C function behind a partial")  # unless forward asks for its lane
+
+
+@pytest.mark.parametrize(("kind", "asks"), [(kind, False) for kind in GUARDED | EAGER] + [(kind, True) for kind in ONCE])
+def test_no_replay_is_stale(kind, asks, monkeypatch):
     prepare, expression, change = (GUARDED | EAGER)[kind]
     space = types.ModuleType("program")
     monkeypatch.setitem(sys.modules, "program", space)
     program = vars(space)
     program.update({library.__name__: library for library in LIBRARIES}, nn=nn, np=np, Space=Space, space=space)
+    program["current_lane"], expression = current_lane, f"(current_lane(), {expression})[1]" if asks else expression
     exec(f"class Net(nn.Module):\n def forward(self, x, argument): return x * ({expression})", program)
     with contextlib.ExitStack() as stack, warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
@@ -176,7 +180,10 @@ def test_no_replay_is_stale(kind, monkeypatch):
         values += [model(x, program["given"]).item() for _ in range(2)]
     said = [str(warning.message) for warning in said if warning.category is DpfastWarning]
     assert values == [1, 1, 1, 2, 2]
-    assert (replays(model), len(said)) == ((2, 0) if kind in GUARDED else (0, 1)), said
+    if kind in ONCE and not asks:
+        assert "did without graphs" in repr(model.report())
+    else:
+        assert (replays(model), len(said)) == ((2, 0) if kind in GUARDED else (0, 1)), said
 
 
 def test_what_cannot_be_checked_is_no_obstacle_where_forward_cannot_reach_it():

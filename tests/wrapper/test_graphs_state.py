@@ -21,8 +21,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from dpfast import current_lane
 from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, linear, pair, randn, wrap
-from tests.wrapper.replays import one_warning, replays
+from tests.wrapper.replays import on_replicas, one_warning, replays
 
 pytestmark = pytest.mark.cuda
 np = pytest.importorskip("numpy")
@@ -228,26 +229,31 @@ def log(self, x):
         (lambda self, x: len(self.vocabulary), "it reads self.vocabulary, which is too large"),
     ],
 )
-def test_what_a_replay_would_skip_runs_eagerly_with_one_warning(body, reason):
-    def make():
+def test_what_a_replay_would_skip_runs_eagerly_and_says_so(body, reason):
+    def make(build):
         global COUNT
         COUNT = 0
         for seed in (torch.manual_seed, random.seed, np.random.seed):
             seed(0)
         state = {"log": [], "helper": Space(), "host": torch.zeros(()), "steps": itertools.count()}
         state |= {"python": random.Random(0), "numpy": np.random.default_rng(0), "own": torch.Generator()}
-        module = Function(lambda self, x: self.net(x) * body(self, x) + self.mean, net=linear(), **state)
+        module = build(lambda self, x: self.net(x) * body(self, x) + self.mean, net=linear(), **state)
         module.register_buffer("mean", randn(4))
         module.vocabulary = list(range(5000))
         return module
 
-    x = randn(4, 4)
+    x, bare = randn(4, 4), make(Function)
+    expected = [bare(x) for _ in range(6)]
     with one_warning(reason):
-        model = wrap(make(), 1, graphs=True)
-        outputs = [model(x) for _ in range(8)]
-    bare = make()
-    assert_close(outputs, [bare(x) for _ in range(8)], **EXACT)
+        model = wrap(make(on_replicas), 1, graphs=True)
+        assert_close([model(x) for _ in range(6)], expected, **EXACT)
     assert replays(model) == 0
+    with warnings.catch_warnings(record=True):  # some of these run once, which needs no warning
+        warnings.simplefilter("always")
+        model = wrap(make(Function), 1, graphs=True)
+        assert_close([model(x) for _ in range(6)], expected, **EXACT)
+    report = model.report()
+    assert (report.replayed, sum((report.not_replayed | report.ran_once).values())) == (0, 6)
 
 
 def test_a_write_that_the_caller_undoes_is_never_skipped():
@@ -284,7 +290,7 @@ def test_writes_on_the_gpu_happen_once_a_call():
         return x * self.key
 
     outside = torch.zeros((), device=HOME)
-    module = Function(forward, key=nn.Parameter(torch.zeros((), device=HOME), requires_grad=False))
+    module = on_replicas(forward, key=nn.Parameter(torch.zeros((), device=HOME), requires_grad=False))
     module.register_buffer("total", torch.zeros((), device=HOME))
     model = wrap(module, 1, graphs=True)
     assert [model(torch.ones(1)).item() for _ in range(5)] == [1, 2, 3, 4, 5]
@@ -305,7 +311,7 @@ def test_an_outside_tensor_is_not_taken_for_a_freed_one_of_the_run():
     assert (torch.stack(outside()).tolist(), replays(model)) == ([3] * 20, 1)
 
 
-def test_a_cache_that_the_first_call_fills_is_no_obstacle():
+def test_a_cache_that_each_lane_fills_is_no_obstacle():
     def forward(self, x):
         if x.device not in cache:
             cache[x.device] = torch.arange(4).to(x.device)
@@ -313,7 +319,7 @@ def test_a_cache_that_the_first_call_fills_is_no_obstacle():
 
     cache = {}
     model, bare = pair(Function(forward, net=linear()), 2, graphs=True)
-    for _ in range(3):
+    for _ in range(4):  # the first call keeps only the first lane's entry
         assert_same_step(model, bare, randn(4, 4))
     assert replays(model) == 1
 
@@ -370,7 +376,7 @@ def test_what_forward_never_names_may_change_and_costs_nothing():
 @pytest.mark.parametrize(
     ("prepare", "reason"),
     [
-        (lambda net: net.register_full_backward_hook(lambda *_: None), "has backward hooks"),
+        (lambda net: net.register_full_backward_hook(lambda *_: current_lane() and None), "has backward hooks"),
         (lambda net: nn.modules.module.register_module_forward_hook(lambda *_: None), "global module hooks"),
     ],
 )

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import queue
 import random
 import threading
 import types
@@ -18,18 +19,20 @@ from torch.utils.checkpoint import checkpoint
 from tests import vgpu
 from tests.machine import lanes
 from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
+from tests.wrapper.replays import on_replicas
 
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("outputs", ["gathered", "sharded"])
 def test_one_loss_over_all_rows(count, outputs):
-    module = Function(lambda self, x, shift: self.net(x.mul_(2) + shift), net=mlp())
+    module = Function(lambda self, x, shift: self.net(x * 2 + shift), net=mlp())
     model, bare = pair(module, count, micro_batch=2, outputs=outputs)
     x, shift, results = randn(11, 4).requires_grad_(), randn(1, 4).requires_grad_(), []
     for net in (model, bare):
         output = net(x * 1, shift)
         results.append(torch.autograd.grad((output @ output.T).logsumexp(1).sum(), [x, shift, *net.parameters()]))
     assert_close(*results, **EXACT)
+    assert not model.report().ran_once
 
 
 @pytest.mark.parametrize("where", ["device", "cpu", "python", "numpy"])
@@ -39,7 +42,7 @@ def test_random_numbers_replay(where):
             return self.net(x).tanh() * (random if where == "python" else np.random).random()
         return self.net(x).tanh() * torch.rand(x.shape, device=x.device if where == "device" else "cpu").to(x)
 
-    model, x = wrap(Function(forward, net=linear()), micro_batch=2), randn(15, 4)
+    model, x = wrap(on_replicas(forward, net=linear()), micro_batch=2), randn(15, 4)
     output = model(x)
     state = torch.get_rng_state()
     output.sum().backward()
@@ -50,7 +53,7 @@ def test_random_numbers_replay(where):
 
 
 def test_statistics_move_once_for_each_micro_batch():
-    module = nn.Sequential(nn.utils.parametrizations.spectral_norm(linear()), *mlp(norm=True))
+    module = nn.Sequential(linear(), *mlp(norm=True))
     model, bare = pair(module, 1, micro_batch=3)
     x = randn(9, 4)
     output = model(x)
@@ -60,6 +63,92 @@ def test_statistics_move_once_for_each_micro_batch():
     assert module[2].num_batches_tracked == 3
     assert_close(module.state_dict(), bare.state_dict(), **EXACT)
     assert_close(grads(model), grads(bare), **EXACT)
+
+
+CALLS = 0
+
+
+def count_in_a_global(self):
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+def assign(self):
+    self.calls += 1
+    return self.calls
+
+
+def rebind(self):
+    self.net.bias.data = self.net.bias.data + 1
+    self.total.data = self.total.data + 1
+    return self.total.clone()
+
+
+def average(self):
+    with torch.no_grad():
+        self.teacher.weight.lerp_(self.net.weight, 0.5)
+    return self.teacher.weight.sum()
+
+
+WRITES = {
+    "buffer": lambda self: self.total.add_(1).clone(),
+    "weight": lambda self: self.net.weight.data.mul_(0.9).sum(),
+    "rebound": rebind,
+    "teacher": average,
+    "spectral norm": lambda self: self.spectral.weight.sum(),
+    "attribute": assign,
+    "list": lambda self: self.log.append(0) or len(self.log),
+    "global": count_in_a_global,
+}
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("write", WRITES)
+def test_what_forward_writes_is_written_once_a_call(write, count):
+    global CALLS
+    layers = {"net": linear(), "teacher": linear().requires_grad_(False)}
+    layers["spectral"] = nn.utils.parametrizations.spectral_norm(linear(), n_power_iterations=1)
+    module = Function(lambda self, x: (WRITES[write](self) * self.net(x)).sin(), calls=0, log=[], **layers)
+    module.register_buffer("total", randn(()))
+    (model, bare), batches, results = pair(module, count, micro_batch=2), randn(4, 6, 4), []
+    for net, own in ((model, module), (bare, bare)):
+        CALLS = 0
+        outputs = [net(x) for x in batches[:2]]
+        sum(outputs).sum().backward()
+        with torch.no_grad():
+            outputs += [net(x) for x in batches[2:]]
+        results.append((outputs, grads(own), own.state_dict(), own.calls, len(own.log), CALLS))
+    assert_close(*results, **EXACT)
+    assert not model.report().ran_once
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.net(x - x.mean(0)),
+        lambda self, x: self.net(x) + self.total.add_(x.sum()),
+        lambda self, x: self.net(x.mul_(2)),
+    ],
+)
+def test_a_forward_that_needs_all_rows_does_without_micro_batches_and_says_so(forward, count):
+    module = Function(forward, net=linear())
+    module.register_buffer("total", randn(()))
+    (model, bare), x = pair(module, count, micro_batch=2), randn(8, 4)
+    results = [(net(own), own, list(net.buffers())) for net, own in ((model, x.clone()), (bare, x))]
+    assert_close(*results, **EXACT)
+    assert "did without micro_batch" in repr(model.report())
+
+
+def test_a_branch_and_a_draw_for_the_whole_batch_hold_in_the_recomputation():
+    def forward(self, x):
+        return x * torch.rand((), device=x.device) * (2 if (x > 1).any() else 3)
+
+    model, x = scaled(forward, build=Function), torch.ones(6, 2, dtype=torch.float64, device=HOME)
+    x[4, 0] = 2
+    assert_linear_in_the_scale(model, x)
+    assert len((model(x) / x).unique()) == 1
 
 
 def test_autocast_holds_in_the_recomputation():
@@ -87,13 +176,14 @@ def assert_linear_in_the_scale(model, *args):
     output = model(*args)
     output.sum().backward()
     assert_close(model.module.scale.grad, output.sum(), **EXACT)
+    assert not model.report().ran_once
 
 
-def scaled(forward, count=2, **attributes):
-    """Forward gives the factor of each row."""
+def scaled(forward, count=2, build=on_replicas, legacy=False, **attributes):
+    """Forward gives the factor of each row. By default it asks for its lane, so that no proof is needed."""
     scale = nn.Parameter(torch.ones((), dtype=torch.float64, device=HOME))
-    module = Function(lambda self, x, *args: forward(self, x, *args) * self.scale, scale=scale, **attributes)
-    return wrap(module, count, micro_batch=1)
+    module = build(lambda self, x, *args: forward(self, x, *args) * self.scale, scale=scale, **attributes)
+    return wrap(module, count, micro_batch=1, legacy=legacy)
 
 
 @contextlib.contextmanager
@@ -114,13 +204,14 @@ DRAWS = {
 
 @pytest.mark.parametrize("where", DRAWS)
 def test_another_threads_generator_is_never_rewound(where):
-    drawn = []
+    drawn = queue.SimpleQueue()  # what a recomputation adds to a list is taken back
     dropout = where != "device" and HOME.type == "cuda"
-    with another_thread(lambda: drawn.append(DRAWS[where]())) as load:
+    with another_thread(lambda: drawn.put(DRAWS[where]())) as load:
         model = scaled(lambda self, x: load() or F.dropout(x, 0.5, dropout))
         for _ in range(2):
             assert_linear_in_the_scale(model, randn(4, 8))
-    assert len(set(drawn)) == len(drawn) >= 16
+    numbers = [drawn.get() for _ in range(drawn.qsize())]
+    assert len(set(numbers)) == len(numbers) >= 16
 
 
 @pytest.mark.parametrize("where", DRAWS)
@@ -172,7 +263,7 @@ def test_a_backward_inside_forward_runs_it_no_further_time():
         energy = F.dropout(x.requires_grad_() * self.scale)
         return energy, torch.autograd.grad(energy.sum(), x, create_graph=True)[0]
 
-    model = wrap(Function(forward, scale=nn.Parameter(torch.ones(16, device=HOME))), 2, micro_batch=1)
+    model = wrap(on_replicas(forward, scale=nn.Parameter(torch.ones(16, device=HOME))), 2, micro_batch=1)
     energy, force = model(torch.ones(4, 16))
     assert torch.equal(energy, force)
     assert next(calls) == 4
@@ -249,9 +340,10 @@ HOOKS = {
 }
 
 
+@pytest.mark.parametrize("legacy", [False, True])
 @pytest.mark.parametrize("kind", HOOKS)
-def test_a_hook_collects_each_micro_batch_once(kind):
-    model = scaled(lambda self, x: self.net(x), net=linear())
+def test_a_hook_collects_each_micro_batch_once(kind, legacy):
+    model = scaled(lambda self, x: self.net(x), legacy=legacy, net=linear())
     model.module.net.register_forward_hook(HOOKS[kind](SEEN))
     assert_linear_in_the_scale(model, randn(4, 4))
     count = len(SEEN)
@@ -288,7 +380,7 @@ def test_two_backward_passes_an_inner_checkpoint_and_an_inner_wrapper():
 
 @pytest.mark.virtual
 def test_memory_is_one_micro_batchs_and_is_freed_without_the_collector():
-    model = scaled(lambda self, x: self.net(x).repeat(1, vgpu.MIB // 32).tanh().mean(1), 1, net=linear(), log=[])
+    model = scaled(lambda self, x: self.net(x).repeat(1, vgpu.MIB // 32).tanh().mean(1), 1, Function, net=linear())
     x = randn(8, 4)
     with vgpu.trace() as one_row:
         model.module(x[:1]).sum().backward(retain_graph=True)

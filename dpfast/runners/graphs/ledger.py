@@ -18,6 +18,7 @@ class Ledger:
         self.replayed = 0
         self.eager: collections.Counter[str] = collections.Counter()  # calls, by the reason
         self._findings = findings
+        self._excused: set[str] = set()
         self._credit: float = _MAX_CREDIT
 
     @property
@@ -35,6 +36,12 @@ class Ledger:
         """An eager call that is part of the normal way to a capture."""
         self.eager[reason] += 1
         self._credit = min(_MAX_CREDIT, self._credit + _EAGER_CREDIT)
+
+    def excuses(self, name: str) -> bool:
+        """Whether this is the first write to `name` that has been seen. It may be a lane that fills a cache."""
+        is_first = name not in self._excused
+        self._excused.add(name)
+        return is_first
 
     def differ(self, ops: list[str]) -> None:
         """Forward has asked whether it is being captured, and has then taken another way."""

@@ -63,15 +63,25 @@ class WatchRunner(EagerRunner):
         replica = self.replicate(weights)
         before = self._state.generator_states() if self._state else {}
         addresses = _addresses(replica)
-        with self._shop.trace.following() as objections:
+        # The guard's own work, before and after forward, is none of what a replay skips.
+        traced = functools.partial(self._traced, replica.function(self.task.method))
+        vars(replica)["function"] = lambda _: traced
+        try:
             result = self.task.run_on(replica, shards[0], weights.storages)
-        self._objections += objections
+        finally:
+            del vars(replica)["function"]
         self._objections += _rebound(self.task.snapshot, addresses, _addresses(replica))
         if self._state and self._case:
             after = self._state.generator_states()
             self._objections += [drawing(name) for name in before if before[name] != after[name]]
             result.output = _observed(result, self._case)
         return [result]
+
+    def _traced(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._shop.trace.following() as objections:
+            output = function(*args, **kwargs)
+        self._objections += objections
+        return output
 
     def finish(self) -> None:
         state, case, snapshot = self._state, self._case, self.task.snapshot
@@ -82,7 +92,8 @@ class WatchRunner(EagerRunner):
                 case.is_clean = True
             if self._objections:
                 case.refuse(self._objections[0])
-                return self._shop.ledger.refuse(self._objections[0])
+                if not (name and self._shop.ledger.excuses(name)):
+                    return self._shop.ledger.refuse(self._objections[0])
         return self._shop.ledger.defer("it was watched before a capture")
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -18,60 +16,50 @@ from ...links import streams
 from ...outputs import ShardOutput
 from .activations import Activations, DivergedError
 from .draws import Draws
-from .objects import Past
+from .past import Past
 from .tensors import LaneTensors
 
 _SAMPLE = 4096  # elements of each output
 _MOST_ERROR = 0.01
 _MOST_ERROR_OF_PLANS = 0.05  # under TF32, another order of sums moves a deep network's outputs by about 0.01
 
-# From the lane's tensors and, for a recomputation, the copies to use in place of some objects, by their id.
-Forward = Callable[[list[Tensor], dict[int, Any] | None], ShardOutput]
+Forward = Callable[[list[Tensor], bool], ShardOutput]  # from the lane's tensors, and whether this is the first run
 
 
 class MicroBatch:
     """Where anything leaves doubt that forward will do the same again, the outputs of the two runs are compared."""
 
-    def __init__(self, forward: Forward, device: torch.device, tensors: LaneTensors, draws: Draws) -> None:
+    def __init__(self, forward: Forward, device: torch.device, tensors: LaneTensors, draws: Draws, past: Past) -> None:
         self._forward, self._device, self._tensors, self._draws = forward, device, tensors, draws
         self._context, self._stream = contextvars.copy_context(), streams.of(device)
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in {"cpu", device.type}
         ]
-        self._pasts: dict[int, Past] = {}
+        self._past = past
 
-    def run(self, objects: Sequence[Any]) -> ShardOutput:
+    def run(self) -> ShardOutput:
         self._buffers = self._tensors.buffers()
         with self._draws.recording():
-            for value in objects:
-                if id(value) not in self._pasts:
-                    Past(value, self._pasts)
-            output = Activations(self._recompute).record(lambda: self._forward(self._tensors.current, None))
-        self._objects_changed()
-        self._samples = _samples(output)
+            moment = self._past.before_shard()
+            output = Activations(self._recompute).record(lambda: self._forward(self._tensors.current, True))
+        self._moment, self._samples = moment(), _samples(output)
         return output
-
-    def _objects_changed(self) -> bool:
-        return sum(past.look(self._pasts) for past in self._pasts.values()) > 0
 
     def _recompute(self, activations: Activations) -> None:
         with self._as_before(), self._draws.replaying() as rewound:
-            changed = self._objects_changed()
-            in_doubt = changed or not self._draws.certain or bool(self._tensors.written)
-            # A closure may still write to the object whose copy forward reads, so the originals are tried too.
-            for keys, copies in itertools.product(self._draws.choices(), (True, False) if changed else (False,)):
+            for keys in self._draws.choices():
                 rewind = functools.partial(self._draws.rewind, keys, rewound)
-                attempt = functools.partial(self._attempt, activations, rewind, copies, in_doubt)
-                if self._succeeds(attempt, in_doubt, exactly=self._draws.skips_device(keys)):
+                attempt = functools.partial(self._attempt, activations, rewind)
+                if self._succeeds(attempt, exactly=self._draws.skips_device(keys)):
                     return self._draws.learn(keys)
         raise RuntimeError(
             "micro_batch ran forward again for backward, and it did not do the same as the first time. "
             f"{self._suspect()} Without micro_batch, forward runs only once."
         )
 
-    def _succeeds(self, attempt: Callable[[], list[Tensor] | None], in_doubt: bool, exactly: bool) -> bool:
+    def _succeeds(self, attempt: Callable[[], list[Tensor] | None], exactly: bool) -> bool:
         samples = attempt()
-        if samples is None or not in_doubt:
+        if not samples:
             return samples is not None
         if self._agree(samples, self._samples, 0 if exactly else None):
             return True
@@ -82,23 +70,16 @@ class MicroBatch:
             return False
         return self._agree(samples, self._samples, _MOST_ERROR_OF_PLANS) and self._agree(attempt(), samples)
 
-    def _attempt(
-        self, activations: Activations, rewind: Callable[[], None], copies: bool, in_doubt: bool
-    ) -> list[Tensor] | None:
+    def _attempt(self, activations: Activations, rewind: Callable[[], None]) -> list[Tensor] | None:
         """Samples of the outputs, where they are needed. None if forward has taken another path."""
         rewind()
-        made: dict[int, Any] = {}
-        for past in self._pasts.values() if copies else ():
-            past.as_it_was(self._pasts, made)
-        forward = functools.partial(self._context.copy().run, self._forward, self._tensors.again(self._buffers), made)
-        try:
-            output = activations.refill(forward, to_the_end=in_doubt)
-        except DivergedError:
-            return None
-        except (LookupError, AttributeError):
-            if copies:
+        forward = functools.partial(self._context.copy().run, self._forward, self._tensors.again(self._buffers), False)
+        with self._past.revisiting(self._moment) as is_shared:
+            in_doubt = is_shared or not self._draws.certain or bool(self._tensors.written)
+            try:
+                output = activations.refill(forward, to_the_end=in_doubt)
+            except DivergedError:
                 return None
-            raise
         return _samples(output) if in_doubt and output is not None else []
 
     def _agree(self, samples: list[Tensor] | None, earlier: list[Tensor], limit: float | None = None) -> bool:
@@ -121,7 +102,7 @@ class MicroBatch:
                 "It may draw from a global random generator that another lane or thread used meanwhile. From now on "
                 "the lanes take turns; give any other thread a generator of its own, or draw on the lane's device."
             )
-        return "It may read a global variable that has changed. Pass that as an argument, or make it an attribute."
+        return "It may read state that cannot be put back, such as an iterator. Pass its value as an argument."
 
     @contextlib.contextmanager
     def _as_before(self) -> Iterator[None]:

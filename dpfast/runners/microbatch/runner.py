@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,16 +12,13 @@ from ... import _torch, plan, tree
 from ...inputs import Shard
 from ...lanes import Modes
 from ...outputs import ShardOutput
-from ...replicas import LaneWeights, ModuleSnapshot, Replica
+from ...replicas import LaneWeights, Replica
+from ...watch import Journal, Unproven
 from ..eager import EagerRunner, Task
 from .draws import Draws
-from .hooks import reached_by, redirected
-from .objects import is_mutable
+from .past import Past
 from .run import MicroBatch
 from .tensors import LaneTensors
-
-_HOOKS = (_torch.FORWARD_PRE_HOOKS, _torch.FORWARD_HOOKS)
-_Attribute = tuple[int, str, Any]  # a module's index in the snapshot, a name and a value
 
 
 class MicroBatchRunner(EagerRunner):
@@ -32,72 +26,64 @@ class MicroBatchRunner(EagerRunner):
 
     def __init__(self, task: Task, modes: Modes, habits: set[Hashable]) -> None:
         super().__init__(task, modes)
-        self._habits, self._grad = habits, modes.grad
-        self._attributes = _mutable_attributes(task.snapshot) if modes.grad else []
-        self._objects = [value for _, _, value in self._attributes]
-        self._objects += [member for member in task.arguments.trees if type(member) in (list, dict, set)]
-        hooks = (
-            hook for i in task.snapshot.hooked for name in _HOOKS for hook in task.snapshot.states[i][name].values()
-        )
-        self._objects += [value for hook in hooks for value in reached_by(hook) if is_mutable(value)]
+        self._habits = habits
+        self._past = Past(task) if modes.grad else None
         self._mode = task.method, task.snapshot.root.training
         self._has_rnn = bool(task.snapshot.special) or any(isinstance(m, nn.RNNBase) for m in task.snapshot.modules)
 
     def run(self, weights: LaneWeights, shards: Sequence[Shard]) -> list[ShardOutput]:
         weights.arrivals.wait_all()
+        task, device, tensors = self.task, weights.lane.device, weights.tensors()
         kept, borrowed = self.replicas[weights.lane.index], functools.cache(weights.storages)
-        forward = functools.partial(_run_on_copies, self.task, self.in_turn, self._attributes, kept, borrowed)
-        if not self._grad:
-            tensors = weights.tensors()
-            return [forward(shard, tensors, None) for shard in shards]
-        own, device, outputs = LaneTensors(self.task.snapshot, weights.tensors()), weights.lane.device, []
+        forward = functools.partial(_run_on_copies, task, self.in_turn, kept, borrowed)
+        written, journal, outputs = self._written(), Journal(), []
+        own = LaneTensors(task.snapshot, tensors, written) if self._past else None
         for shard in shards:
-            draws = Draws(device, self.task.generators, self._habits, self._mode not in self._habits, self._has_rnn)
-            outputs.append(MicroBatch(functools.partial(forward, shard), device, own, draws).run(self._objects))
-        own.close()
+            journal.undo()  # one device would write once, so each shard starts from the same values
+            journal.save((tensors[index] for index in written if shard is not shards[-1]), on_host=False)
+            if self._past and own:
+                draws = Draws(device, task.generators, self._habits, self._mode not in self._habits, self._has_rnn)
+                outputs.append(MicroBatch(functools.partial(forward, shard), device, own, draws, self._past).run())
+            else:
+                outputs.append(forward(shard, tensors, True))
+            if shard is shards[0] and task.guard.has_watched and not set(self._written()) <= set(written):
+                raise Unproven(watch=False, is_proven=True)  # the old values have not been kept
+        if own:
+            own.close()
         return outputs
 
     def finish(self) -> None:
-        if self._grad:
+        if self._past:
+            self._past.close()
             self._habits.add(self._mode)
 
-
-def _mutable_attributes(snapshot: ModuleSnapshot) -> list[_Attribute]:
-    return [
-        (index, name, value)
-        for index, state in enumerate(snapshot.states)
-        for name, value in state.items()
-        if name not in _torch.MODULE_FIELDS and name not in _torch.RNN_CACHES and is_mutable(value)
-    ]
+    def _written(self) -> list[int]:
+        """The positions of the tensors that forward is known to write. BatchNorm's are meant to move for each shard."""
+        snapshot, guard = self.task.snapshot, self.task.guard
+        if guard.is_exempt or guard.proof is None or not guard.proof.written:
+            return []
+        norms = (module for module in snapshot.modules if isinstance(module, _torch.BatchNorm))
+        ids = guard.proof.written - {id(buffer) for norm in norms for buffer in norm.buffers(recurse=False)}
+        return [index for index, tensor in enumerate(snapshot.tensors) if id(tensor) in ids]
 
 
 def _run_on_copies(
     task: Task,
     in_turn: bool,
-    attributes: list[_Attribute],
     kept: list[Replica],
     borrowed: Callable[[], set[int]],
     shard: Shard,
     tensors: list[Tensor],
-    earlier: dict[int, Any] | None,
+    is_first_run: bool,
 ) -> ShardOutput:
     """Forward may write to its inputs, and must find them unchanged when it runs again."""
     copies = tree.map_leaves(shard.values, _cloned, "The input")
     replica = Replica(task.snapshot, tensors, shard.lane, in_turn)
-    if earlier:
-        for index, name, value in attributes:
-            if replica.state(index).get(name) is value:
-                replica.state(index)[name] = earlier.get(id(value), value)
-        for index, name in itertools.product(task.snapshot.hooked, _HOOKS):
-            hooks = replica.state(index)[name]
-            hooks.update({key: redirected(hook, earlier) for key, hook in hooks.items()})
-        task = dataclasses.replace(task, arguments=copy.copy(task.arguments))
-        task.arguments.trees = [earlier.get(id(member), member) for member in task.arguments.trees]
     try:
         with plan.inside(shard.lane):
             return task.run_on(replica, Shard(shard.lane, copies), borrowed)
     finally:
-        kept.append(replica) if earlier is None else replica.release()
+        kept.append(replica) if is_first_run else replica.release()
 
 
 def _cloned(value: Any) -> Any:

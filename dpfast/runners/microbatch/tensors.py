@@ -16,10 +16,12 @@ _SMALL = 1 << 16  # elements. A smaller buffer is copied without asking whether 
 class LaneTensors:
     """Writes are found by fingerprint, because those through `.data`, and BatchNorm's, change no version."""
 
-    def __init__(self, snapshot: ModuleSnapshot, tensors: list[Tensor]) -> None:
+    def __init__(self, snapshot: ModuleSnapshot, tensors: list[Tensor], written: Sequence[int]) -> None:
+        """Weights that forward is known to have `written` count as buffers."""
         self.current = tensors
         strided = [i for i, tensor in enumerate(tensors) if tensor.layout is torch.strided]
         self._buffers = [i for i in strided if i >= snapshot.bounds[0] and not tensors[i].requires_grad]
+        self._buffers = sorted({*self._buffers, *written})
         self._weights = sorted(set(strided).difference(self._buffers))
         self._large = [i for i in self._buffers if tensors[i].numel() > _SMALL]
         self._kept: dict[int, tuple[int, Tensor]] = {}
@@ -30,8 +32,8 @@ class LaneTensors:
         """Before a micro-batch: copies of the buffers, by position. Large ones are shared until they change."""
         for index, value in zip(self._large, self._fingerprint(self._large).tolist(), strict=True):
             if index not in self._kept or self._kept[index][0] != value:
-                self._kept[index] = value, self.current[index].clone()
-        return {i: self._kept[i][1] if i in self._kept else self.current[i].clone() for i in self._buffers}
+                self._kept[index] = value, self.current[index].detach().clone()
+        return {i: self._kept[i][1] if i in self._kept else self.current[i].detach().clone() for i in self._buffers}
 
     def close(self) -> None:
         """After the last micro-batch."""
@@ -40,7 +42,7 @@ class LaneTensors:
 
     @forks.cached_property
     def written(self) -> list[int]:
-        """The weights that forward has written to. They are too large to copy beforehand."""
+        """The other weights that forward has written to. They are too large to copy beforehand."""
         before, after = torch.stack(self._hashes).tolist()
         return [index for index, old, new in zip(self._weights, before, after, strict=True) if old != new]
 
@@ -53,7 +55,7 @@ class LaneTensors:
             )
         tensors = list(self.current)
         for index, buffer in buffers.items():
-            tensors[index] = buffer.clone()
+            tensors[index] = buffer.clone().requires_grad_(tensors[index].requires_grad)
         for index in self.written:
             tensors[index] = tensors[index].detach().clone().requires_grad_(tensors[index].requires_grad)
         return tensors

@@ -24,9 +24,12 @@ def strict(*rules):
         vgpu.enforce(*rules)
 
 
-def on_replicas(forward, **attributes):
-    """A module that asks for its lane, and so keeps replicas where the watch would have it run once."""
-    return Function(lambda self, *args: (current_lane(), forward(self, *args))[1], **attributes)
+class OnReplicas(Function):
+    """It asks for its lane, and so keeps replicas where the watch would have it run once."""
+
+    def forward(self, *args):
+        current_lane()
+        return self.function(self, *args)
 
 
 def replays(model):

@@ -40,7 +40,8 @@ def test_every_lane_runs_compiled_and_nothing_recompiles(how):
         module.forward = torch.compile(module.forward, backend=backend)
     model = wrap(torch.compile(module, backend=backend) if how in ("inside", "sequential") else module, count)
     model = torch.compile(model, backend=backend) if how == "outside" else model
-    for step in range(3):
+    watched = 2 if how == "outside" else 1  # steps in which the first lane may run under the watch, uncompiled
+    for step in range(watched + 2):
         before, runs.value = compiles.value, 0
         x, outputs = randn(2 * count, 4), []
         for net in (model, bare):
@@ -51,8 +52,8 @@ def test_every_lane_runs_compiled_and_nothing_recompiles(how):
         torch.testing.assert_close(*outputs)
         with torch.no_grad():
             torch.testing.assert_close(model(x), bare(x))
-        assert runs.value == 2 * count, model.report()
-        assert step == 0 or compiles.value == before
+        assert runs.value == 2 * count if step >= watched else runs.value >= 2 * (count - 1)
+        assert step < 2 * watched - 1 or compiles.value == before
 
 
 def test_a_compiled_function_that_calls_the_wrapper():

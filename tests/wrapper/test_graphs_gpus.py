@@ -15,7 +15,7 @@ from dpfast.lanes import workspaces
 from dpfast.links import streams
 from tests import machine
 from tests.wrapper.oracle import HOME, Function, assert_same_step, linear, mlp, pair, randn, wrap
-from tests.wrapper.replays import on_replicas, one_warning, replays, strict
+from tests.wrapper.replays import OnReplicas, one_warning, replays, strict
 
 pytestmark = pytest.mark.cuda
 
@@ -39,7 +39,7 @@ def test_no_thread_takes_its_workspace_while_lanes_run(own_streams, monkeypatch)
         (y := x * self.gain).register_hook(multiply)
         return y
 
-    model = wrap(on_replicas(forward, gain=nn.Parameter(randn(4))), 3)
+    model = wrap(OnReplicas(forward, gain=nn.Parameter(randn(4))), 3)
     own = [torch.cuda.Stream(device) for device in machine.lanes(3)] if own_streams else []
     model(randn(6, 4)).sum().backward() if own else None
     streams.fence([*own, *streams.current(machine.lanes(3))])

@@ -21,9 +21,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from dpfast import current_lane
 from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, linear, pair, randn, wrap
-from tests.wrapper.replays import on_replicas, one_warning, replays
+from tests.wrapper.replays import OnReplicas, one_warning, replays
 
 pytestmark = pytest.mark.cuda
 np = pytest.importorskip("numpy")
@@ -245,7 +244,7 @@ def test_what_a_replay_would_skip_runs_eagerly_and_says_so(body, reason):
     x, bare = randn(4, 4), make(Function)
     expected = [bare(x) for _ in range(6)]
     with one_warning(reason):
-        model = wrap(make(on_replicas), 1, graphs=True)
+        model = wrap(make(OnReplicas), 1, graphs=True)
         assert_close([model(x) for _ in range(6)], expected, **EXACT)
     assert replays(model) == 0
     with warnings.catch_warnings(record=True):  # some of these run once, which needs no warning
@@ -290,7 +289,7 @@ def test_writes_on_the_gpu_happen_once_a_call():
         return x * self.key
 
     outside = torch.zeros((), device=HOME)
-    module = on_replicas(forward, key=nn.Parameter(torch.zeros((), device=HOME), requires_grad=False))
+    module = OnReplicas(forward, key=nn.Parameter(torch.zeros((), device=HOME), requires_grad=False))
     module.register_buffer("total", torch.zeros((), device=HOME))
     model = wrap(module, 1, graphs=True)
     assert [model(torch.ones(1)).item() for _ in range(5)] == [1, 2, 3, 4, 5]
@@ -376,12 +375,12 @@ def test_what_forward_never_names_may_change_and_costs_nothing():
 @pytest.mark.parametrize(
     ("prepare", "reason"),
     [
-        (lambda net: net.register_full_backward_hook(lambda *_: current_lane() and None), "has backward hooks"),
+        (lambda net: net.register_full_backward_hook(lambda *_: None), "has backward hooks"),
         (lambda net: nn.modules.module.register_module_forward_hook(lambda *_: None), "global module hooks"),
     ],
 )
 def test_hooks_that_cannot_be_watched_run_eagerly(prepare, reason):
-    model, bare = pair(linear(), 2, graphs=True)
+    model, bare = pair(OnReplicas(lambda self, x: self.net(x), net=linear()), 2, graphs=True)
     with prepare(model.module), one_warning(reason):
         for _ in range(3):
             assert_same_step(model, bare, randn(4, 4).requires_grad_())

@@ -18,7 +18,7 @@ from dpfast import DpfastWarning
 from tests import vgpu
 from tests.vgpu import MIB
 from tests.wrapper.oracle import HOME, Function, assert_same_step, grads, linear, pair, randn, wrap
-from tests.wrapper.replays import on_replicas
+from tests.wrapper.replays import OnReplicas
 
 pytestmark = pytest.mark.virtual
 
@@ -177,7 +177,7 @@ def test_auto_adds_no_work_when_all_fits():
     assert rows_at_once(model) is None
 
 
-@pytest.mark.parametrize("build", [Function, on_replicas])
+@pytest.mark.parametrize("build", [Function, OnReplicas])
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_try_that_does_not_fit_leaves_no_trace(build, warm):
     def forward(self, x):

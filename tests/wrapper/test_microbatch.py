@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from tests import vgpu
 from tests.machine import lanes
 from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
-from tests.wrapper.replays import on_replicas
+from tests.wrapper.replays import OnReplicas
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -42,7 +42,7 @@ def test_random_numbers_replay(where):
             return self.net(x).tanh() * (random if where == "python" else np.random).random()
         return self.net(x).tanh() * torch.rand(x.shape, device=x.device if where == "device" else "cpu").to(x)
 
-    model, x = wrap(on_replicas(forward, net=linear()), micro_batch=2), randn(15, 4)
+    model, x = wrap(OnReplicas(forward, net=linear()), micro_batch=2), randn(15, 4)
     output = model(x)
     state = torch.get_rng_state()
     output.sum().backward()
@@ -179,7 +179,7 @@ def assert_linear_in_the_scale(model, *args):
     assert not model.report().ran_once
 
 
-def scaled(forward, count=2, build=on_replicas, legacy=False, **attributes):
+def scaled(forward, count=2, build=OnReplicas, legacy=False, **attributes):
     """Forward gives the factor of each row. By default it asks for its lane, so that no proof is needed."""
     scale = nn.Parameter(torch.ones((), dtype=torch.float64, device=HOME))
     module = build(lambda self, x, *args: forward(self, x, *args) * self.scale, scale=scale, **attributes)
@@ -263,7 +263,7 @@ def test_a_backward_inside_forward_runs_it_no_further_time():
         energy = F.dropout(x.requires_grad_() * self.scale)
         return energy, torch.autograd.grad(energy.sum(), x, create_graph=True)[0]
 
-    model = wrap(on_replicas(forward, scale=nn.Parameter(torch.ones(16, device=HOME))), 2, micro_batch=1)
+    model = wrap(OnReplicas(forward, scale=nn.Parameter(torch.ones(16, device=HOME))), 2, micro_batch=1)
     energy, force = model(torch.ones(4, 16))
     assert torch.equal(energy, force)
     assert next(calls) == 4
@@ -382,9 +382,9 @@ def test_two_backward_passes_an_inner_checkpoint_and_an_inner_wrapper():
 def test_memory_is_one_micro_batchs_and_is_freed_without_the_collector():
     model = scaled(lambda self, x: self.net(x).repeat(1, vgpu.MIB // 32).tanh().mean(1), 1, Function, net=linear())
     x = randn(8, 4)
+    model(x).sum().backward()
     with vgpu.trace() as one_row:
         model.module(x[:1]).sum().backward(retain_graph=True)
-    model(x).sum().backward()
     gc.disable()
     try:
         before = torch.cuda.memory_allocated()

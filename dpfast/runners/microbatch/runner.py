@@ -60,10 +60,10 @@ class MicroBatchRunner(EagerRunner):
     def _written(self) -> list[int]:
         """The positions of the tensors that forward is known to write. BatchNorm's are meant to move for each shard."""
         snapshot, guard = self.task.snapshot, self.task.guard
-        if guard.is_exempt or guard.proof is None or not guard.proof.written:
+        if guard.is_exempt or guard.proof is None or not (ids := guard.proof.written | guard.proof.rebound):
             return []
         norms = (module for module in snapshot.modules if isinstance(module, _torch.BatchNorm))
-        ids = guard.proof.written - {id(buffer) for norm in norms for buffer in norm.buffers(recurse=False)}
+        ids -= {id(buffer) for norm in norms for buffer in norm.buffers(recurse=False)}
         return [index for index, tensor in enumerate(snapshot.tensors) if id(tensor) in ids]
 
 

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import dpfast
 from dpfast import DpfastWarning
+from dpfast.call.diagnosis import diagnose
 from tests import vgpu
 from tests.vgpu import MIB
 from tests.wrapper.oracle import HOME, Function, assert_same_step, grads, linear, pair, randn, wrap
@@ -47,7 +48,7 @@ def rows_at_once(model):
 def message_of(work, model):
     with pytest.raises(torch.OutOfMemoryError) as caught:
         work()
-    dpfast.diagnose(caught.value, [model])
+    diagnose(caught.value, [model])
     text = str(caught.value)
     assert text.count("ran out of memory") == 1
     return text.partition("\ndpfast: ")[2]
@@ -140,7 +141,7 @@ def test_where_no_option_helps_none_is_offered():
 
 def test_other_errors_are_left_alone():
     error = RuntimeError("GPU 0 is on fire")
-    dpfast.diagnose(error, [wrap(linear())])
+    diagnose(error, [wrap(linear())])
     assert error.args == ("GPU 0 is on fire",)
 
 
@@ -171,7 +172,7 @@ def test_auto_adds_no_work_when_all_fits():
         with vgpu.trace() as trace:
             for _ in range(3):
                 model(x).sum().backward()
-        counters.append([trace.total(kind) for kind in ("launches", "bytes", "host_syncs")])
+        counters.append([trace.total(kind) for kind in ("kernels", "bytes", "host_syncs")])
     assert counters[0] == counters[1]
     assert all(counters[0][:2])
     assert rows_at_once(model) is None

@@ -141,14 +141,16 @@ def test_a_forward_that_needs_all_rows_does_without_micro_batches_and_says_so(fo
     assert "did without micro_batch" in repr(model.report())
 
 
-def test_a_branch_and_a_draw_for_the_whole_batch_hold_in_the_recomputation():
+@pytest.mark.parametrize("where", [HOME.type, "cpu"])
+def test_a_branch_and_a_draw_for_the_whole_batch_hold_in_the_recomputation(where):
     def forward(self, x):
-        return x * torch.rand((), device=x.device) * (2 if (x > 1).any() else 3)
+        return F.dropout(x * torch.rand((), device=where).to(x.device) * (2 if (x > 1).any() else 3))
 
-    model, x = scaled(forward, build=Function), torch.ones(6, 2, dtype=torch.float64, device=HOME)
+    model, x = scaled(forward, build=Function), torch.ones(6, 8, dtype=torch.float64, device=HOME)
     x[4, 0] = 2
-    assert_linear_in_the_scale(model, x)
-    assert len((model(x) / x).unique()) == 1
+    for _ in range(2):
+        assert_linear_in_the_scale(model, x)
+    assert len((model(x) / x).unique()) == 2
 
 
 def test_autocast_holds_in_the_recomputation():

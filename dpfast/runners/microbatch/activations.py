@@ -117,6 +117,7 @@ def _saving(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> I
     """A backward inside forward stays on this thread, so that its order is fixed and it waits for no other."""
     hook = _torch.never_compiled(pack)
     hook.__module__ = checkpoint.__name__  # by which a wrapper inside forward knows that it will be run again
+    vars(hook)["keeps_agreement"] = True  # the second run gets the same answers and draws as the other shards
     with torch.autograd.graph.saved_tensors_hooks(hook, unpack), torch.autograd.set_multithreading_enabled(False):
         yield
 

@@ -66,7 +66,9 @@ class Draws:
     @contextlib.contextmanager
     def replaying(self) -> Iterator[set[Hashable]]:
         """Around all attempts. They pass this set to `rewind`, and whatever they rewind is put back."""
-        with _host_turn if self._moved - {self._device} else contextlib.nullcontext():
+        # A shard that repeats the first one's draw borrows the host's generator, though it leaves it where it was.
+        alone = self._moved - {self._device} or _HOST_MOVES in self._habits
+        with _host_turn if alone else contextlib.nullcontext():
             now, rewound = self._before.now(), set[Hashable]()
             try:
                 yield rewound

@@ -49,6 +49,7 @@ class _Card:
     state: int = 0
     joined: int = 0
     activations: int = 0
+    is_for_weights: bool = False  # whether `wanted` is for weights or their gradients
     is_spread: bool = False  # whether an optimizer's state is
 
     def __str__(self) -> str:
@@ -89,15 +90,22 @@ def diagnose(error: BaseException, wrappers: Iterable[Any]) -> None:
         return
     card = _measure(full_device(error) or min(devices, key=lambda device: _memory(device)[0]), str(error))
     users = [history for history in histories if card.device in history.options.devices] or histories
-    history, place = max(users, key=lambda own: own.calls), _place(error)
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    history, place = max(users, key=lambda own: own.calls), _place(modules)
+    card.is_for_weights = not {"dpfast.replicas.weights", "dpfast.replicas.gradients"}.isdisjoint(modules)
+    if place == "backward" and history.calls:  # a lane's gradients are on their way, and belong to no weight yet
+        trained = history.typical()[0].trained_bytes
+        coming = min(trained, card.activations)
+        card.is_for_weights |= coming + card.wanted <= trained
+        card.gradients, card.activations = card.gradients + coming, card.activations - coming
     if card.device == history.options.output_device and history.last and place != "the optimizer's step":
         gathered = min(history.last.gathered_bytes, card.activations)
         card.joined, card.activations = card.joined + gathered, card.activations - gathered
     annotate(error, f"{_OPENING}{card.device} ran out of memory in {place}. {card} {_cure(card, history, place)}")
 
 
-def _place(error: BaseException) -> str:
-    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+def _place(modules: list[str]) -> str:
+    """From the modules that the error has come through."""
     found = [place for place, starts in _PLACES.items() if any(module.startswith(starts) for module in modules)]
     if len(found) > 1 and "step" in found[0]:  # an optimizer has called a closure
         del found[0]
@@ -136,7 +144,7 @@ def _cure(card: _Card, history: History, place: str) -> str:
     )
     if is_step and may_spread:
         return spread
-    by_rows = 0 if is_step else card.activations + card.wanted
+    by_rows = 0 if is_step else card.activations + card.wanted * (not card.is_for_weights)
     rooms = [_memory(device)[0] + torch.cuda.memory_reserved(device) for device in devices]
     if by_rows and card.total - card.foreign < _CRAMPED * sum(rooms) / len(rooms):
         if options.balance == "memory":

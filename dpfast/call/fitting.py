@@ -53,12 +53,15 @@ class _Level(NamedTuple):
     allocated: int
     reserved: int
     peak: int
+    scraps: int  # free bytes between allocations, which may be too small to use
 
     @staticmethod
     def of(device: torch.device) -> _Level:
         stats = torch.cuda.memory_stats_as_nested_dict(device)
-        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-        return _Level(allocated["current"], reserved["current"], allocated["peak"])
+        allocated, reserved, scraps = (
+            stats[f"{kind}_bytes"]["all"] for kind in ("allocated", "reserved", "inactive_split")
+        )
+        return _Level(allocated["current"], reserved["current"], allocated["peak"], scraps["current"])
 
 
 @dataclasses.dataclass
@@ -254,7 +257,7 @@ class _Try:
         free, total = torch.cuda.mem_get_info(device)
         capacity = _USABLE * min(free + now.reserved, total * torch.cuda.get_per_process_memory_fraction(device))
         self._capacities[device] = capacity
-        kept, room = max(now.allocated - before.allocated, 1), max(capacity - before.allocated, 0)
+        kept, room = max(now.allocated - before.allocated, 1), max(capacity - before.allocated - now.scraps, 0)
         passing = now.peak - now.allocated if now.peak > before.peak else 0
         if not any(tensor.requires_grad for tensor in outputs):  # there is no backward, and forward has fitted
             return max(lane.size, lane.size * room / (kept + passing) if passing else 0)

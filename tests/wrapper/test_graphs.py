@@ -20,7 +20,7 @@ from dpfast.links import streams
 from dpfast.runners.graphs import recorder, segments, shelf
 from tests import machine, vgpu
 from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
-from tests.wrapper.replays import assert_trains_alike, OnReplicas, one_warning, replays, strict
+from tests.wrapper.replays import OnReplicas, assert_trains_alike, one_warning, replays, strict
 
 pytestmark = pytest.mark.cuda
 
@@ -285,7 +285,8 @@ def test_the_report_says_why_calls_were_not_replayed():
 
 
 @pytest.mark.parametrize(
-    "forward", [lambda self, x: self.net(x) + 1 if (x > 0).any() else x, lambda self, x: self.net(x) * torch.rand(()) ** 0]
+    "forward",
+    [lambda self, x: self.net(x) + 1 if (x > 0).any() else x, lambda self, x: self.net(x) * torch.rand(()) ** 0],
 )
 def test_lanes_that_must_agree_run_eagerly_and_each_call_is_counted(forward):
     model, bare = pair(Function(forward, net=linear()), 2, graphs=True)
@@ -313,7 +314,10 @@ def reentrant(self, x):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x: self.net(x) * (self.net[0].bias.sum().item() * 0 + 1), "capturing it failed at test_graphs.py"),
+        (
+            lambda self, x: self.net(x) * (self.net[0].bias.sum().item() * 0 + 1),
+            "capturing it failed at test_graphs.py",
+        ),
         (lambda self, x: self.net(x) + 0 * len(x[x > 0]), "capturing it failed"),
         (lambda self, x: self.net(x) + torch.ones(4).to(x.device), "capturing it failed"),
         (lambda self, x: (self.net(x), torch.ones(len(x))), "neither a plain GPU tensor nor a constant"),

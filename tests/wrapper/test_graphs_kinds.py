@@ -160,7 +160,9 @@ LIBRARIES += (inspect, io, logging, mmap, operator, os, queue, re, sys, threadin
 ONCE = ("gradient", "weak proxy", "queue", "C function behind a partial")  # unless forward asks for its lane
 
 
-@pytest.mark.parametrize(("kind", "asks"), [(kind, False) for kind in GUARDED | EAGER] + [(kind, True) for kind in ONCE])
+@pytest.mark.parametrize(
+    ("kind", "asks"), [(kind, False) for kind in GUARDED | EAGER] + [(kind, True) for kind in ONCE]
+)
 def test_no_replay_is_stale(kind, asks, monkeypatch):
     prepare, expression, change = (GUARDED | EAGER)[kind]
     space = types.ModuleType("program")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -86,15 +87,14 @@ class Pipeline:
             request = self._request(snapshot, method, options, args, kwargs, is_turned=False)
         proof = None if options.legacy and not options.whole_batch else self._proof(request)
         output = self._on_replicas(request, proof, record)
-        if proof is not None and proof.stop is not None and proof.stop.other_axis and _can_turn(request):
-            turned = dataclasses.replace(options, dim=1 - options.dim, cost=None)
-            other = self._request(snapshot, method, turned, args, kwargs, is_turned=True)
+        stop = None if proof is None else proof.stop
+        if stop is not None and stop.other_axis and (other := self._turned(request, args, kwargs)):
             output = self._on_replicas(other, own := self._proof(other), record)
             # A loop over the rows may be just that. Then the other axis has features, which a layer mixes.
             if (
                 own.stop is None
                 or own.stop.cause is None
-                or (proof.stop.other_axis is Doubt.TIME and not own.stop.other_axis)
+                or (stop.other_axis is Doubt.TIME and not own.stop.other_axis)
             ):
                 request, proof = other, own
         if proof is None or (stop := proof.stop) is None:
@@ -124,6 +124,17 @@ class Pipeline:
         assert options.micro_batch != "auto"  # the fitter has made it a number
         plan = make_plan(options.devices, rows, self._balance.shares, costs, options.micro_batch, every_lane)
         return Request(snapshot, method, options, arguments, modes, plan, costs, is_turned)
+
+    def _turned(self, request: Request, args: Sequence[Any], kwargs: dict[str, Any]) -> Request | None:
+        """The same call, cut on the other of the first two axes, if the rows were cut by default and it can be."""
+        arguments, options = request.arguments, request.options
+        first = next(iter(arguments.of(Delivery.CUT)), None)
+        is_open = first is not None and first.rule is DEFAULT and first.value.ndim > 1
+        if is_open and options.dim in (0, 1) and not (arguments.has_items or arguments.caches):
+            turned = dataclasses.replace(options, dim=1 - options.dim, cost=None)
+            with contextlib.suppress(ValueError):  # the arguments agree on the user's axis alone
+                return self._request(request.snapshot, request.method, turned, args, kwargs, is_turned=True)
+        return None
 
     def _proof(self, request: Request) -> Proof:
         """With its `stop` set, if it is plain without a try that the call must run once."""
@@ -206,13 +217,6 @@ class Pipeline:
         self._objects = (len(plan.shards) + 1) * (8 * len(snapshot.modules) + 2 * len(snapshot.tensors))
         self.last = record
         self._history.add(record, snapshot.root, self.runners.graphs, ran_once, self._unreplicated.joins)
-
-
-def _can_turn(request: Request) -> bool:
-    """Whether the first tensor's rows were cut by default, and it has a second axis that might have them."""
-    first = next(iter(request.arguments.of(Delivery.CUT)), None)
-    is_open = first is not None and first.rule is DEFAULT and first.value.ndim > 1
-    return is_open and request.options.dim in (0, 1) and not request.arguments.has_items
 
 
 def _stop_for(error: Exception) -> Stop:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -27,11 +28,13 @@ from ..watch.path import site_of
 from .engine import Engine, Steps
 from .losses import Losses
 from .outputs import Results
-from .parts import find_parts, marking
-from .spread import Lanes, Spread, Wrap, is_spread
+from .parts import Part, find_parts, marking
+from .spread import Lanes, Spread, Wrap, first_spread, is_spread
 
 # The ways to run once, each tried if the one before it raises. The last is the bare module's own call.
 SPREAD, AT_HOME, AS_GIVEN = WAYS = range(3)
+
+_BATCH_NORMS = (torch.batch_norm, nn.functional.batch_norm)
 
 _running: contextvars.ContextVar[nn.Module | None] = contextvars.ContextVar("dpfast runs once", default=None)
 
@@ -64,11 +67,8 @@ def run(call: Call, way: int, weights: Sequence[LaneWeights], journal: Journal |
     options, lanes = call.options, call.plan.lanes
     engine = losses = None
     if way == SPREAD and len(lanes) > 1 and call.plan.rows:
-        spread = Lanes(tuple(lane.device for lane in lanes), tuple(lane.size for lane in lanes), options.home)
-        engine = Engine(spread, call.route, call.steps, call.joins)
-        losses = Losses()
-        engine.on_pooled, engine.pools_batchnorm = losses.pooled, int(options.sync_batchnorm or call.is_exact)
-        _lend(engine, call.snapshot, weights)
+        engine = _engine(call, weights)
+        losses = engine.losses
     values = _values(call, way, engine)
     versions = list(map(_version, values))
     given = Given(call.arguments, values, tracked=True, own_caches=True)
@@ -79,21 +79,40 @@ def run(call: Call, way: int, weights: Sequence[LaneWeights], journal: Journal |
         with contextlib.ExitStack() as stack:
             stack.enter_context(plan.inside(Lane(0, options.home, slice(0, call.plan.rows))))
             stack.enter_context(torch.cuda.device(options.home.index if options.home.type == "cuda" else -1))
-            if engine and losses and options.whole_batch:
+            if engine and losses:
                 stack.enter_context(_whole_parts(call, engine, losses))
             if engine or journal:
                 stack.enter_context(eagerly())
+                stack.enter_context(_fast_paths(call.snapshot))
             output = modes.run(root if call.method == "forward" else getattr(root, call.method), given)
     finally:
         _running.reset(token)
         if engine is not None:
-            engine.in_forward, engine.on_pooled = False, None
+            engine.losses = None
             if not torch.is_grad_enabled():
                 engine.copies.clear()
+    if journal is not None:
+        _require_apart(call.arguments.leaves, values)
     output = call.results.output(output, losses, len(lanes))
+    if losses is not None:
+        losses.clear()
     _write_back(call, values, versions, given)
     call.results.settle(root)
     return output
+
+
+def _engine(call: Call, weights: Sequence[LaneWeights]) -> Engine:
+    options, lanes = call.options, call.plan.lanes
+    unit = math.gcd(*(lane.size for lane in lanes))
+    shares = Lanes(tuple(lane.device for lane in lanes), tuple(lane.size // unit for lane in lanes), options.home)
+    engine = Engine(shares, call.route, call.steps, call.joins)
+    engine.norms.pools = int(options.sync_batchnorm or call.is_exact)
+    engine.sums.may_wait = not call.snapshot.backward_hooks
+    for own in weights:
+        own.arrivals.wait_all()
+    with torch.no_grad():
+        engine.copies.lend(call.snapshot.tensors, [own.tensors() for own in weights])
+    return engine
 
 
 class _Modes:
@@ -102,13 +121,13 @@ class _Modes:
     def __init__(self, call: Call, engine: Engine | None, losses: Losses | None, journal: Journal | None) -> None:
         self._call, self._engine, self._losses, self._journal = call, engine, losses, journal
         self._base: Any = None
-        self._mode = _torch.operator_mode(self._operator)
+        self._mode: Any = None
 
     def run(self, function: Callable[..., Any], given: Given) -> Any:
         if self._engine is None and self._journal is None:
             self._call.has_recurred = True
             return _torch.call_as_caller_would(function, given.args, given.kwargs)
-        self._base = sys._getframe()
+        self._base, self._mode = sys._getframe(), _torch.operator_mode(self._operator)
         try:
             with _torch.pushed_modes([_torch.FunctionMode(self._function)], [self._mode]):
                 return function(*given.args, **given.kwargs)
@@ -122,57 +141,85 @@ class _Modes:
         if func == SET_DATA:
             if self._journal is not None:
                 self._journal.rebinding(args[0])
+            if self._engine is not None:
+                self._engine.copies.forget(args[0])
             return func(args[0], args[1].full() if is_spread(args[1]) else args[1])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if self._engine is None:
+            return result
+        if func in _BATCH_NORMS and type(result) is Spread and (node := result.grad_fn) is not None:
+            node.register_hook(self._engine.norms.differentiable)
+        elif func is Tensor.register_hook:
+            self._engine.sums.may_wait = False
+        return result
 
     def _operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if _torch.is_composite(op):
             with _torch.pushed_modes((), [self._mode]):
                 return _torch.decompose(op, args, kwargs)
-        named = rules.bind(op, args, kwargs)
-        operands, written = rules.operands(named), rules.written(op)
-        journal, engine, losses = self._journal, self._engine, self._losses
+        if (journal := self._journal) is None:
+            return self._run(op, args, kwargs)
         with _torch.no_functions():
-            if journal is not None:
-                names = (*written, *rules.hidden_writes(op, named))
-                journal.save(tensor for role, tensor in operands if role in names and type(tensor) is not Spread)
-            has_rows = any(type(tensor) is Spread for _, tensor in operands)
-            if engine is not None and not has_rows:
-                for role, tensor in operands if written or "batch_norm" in op.__name__ else ():
-                    if role in written or role.startswith("running_"):
-                        engine.copies.forget(tensor)
-            result = engine.dispatch(op, args, kwargs) if engine and has_rows else op(*args, **kwargs)
-            if losses is not None and losses.has_any and not has_rows:
-                losses.follow(op, named, result)
-            if journal is not None:
-                listed = result if isinstance(result, (list, tuple)) else [result]
-                journal.after(op, (own for own in listed if isinstance(own, Tensor)))
+            named = rules.bind(op, args, kwargs)
+            names = (*rules.written(op), *rules.hidden_writes(op, named))
+            journal.save(own for role, own in rules.operands(named) if role in names and type(own) is not Spread)
+            result = self._run(op, args, kwargs)
+            listed = result if isinstance(result, (list, tuple)) else [result]
+            journal.after(op, (own for own in listed if isinstance(own, Tensor)))
         return result
 
+    def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        engine, losses = self._engine, self._losses
+        if engine is not None and first_spread(args, kwargs) is not None:
+            return engine.dispatch(op, args, kwargs)
+        with _torch.no_functions():
+            if engine is None or losses is None:
+                return op(*args, **kwargs)
+            if _torch.in_function_forward():  # its backward may give a weight's gradient to a kernel
+                engine.sums.may_wait = False
+            if (cut := engine.spread_again(op, args)) is not None:
+                return engine.dispatch(op, cut, kwargs)
+            named = rules.bind(op, args, kwargs)
+            if names := (*rules.written(op), *rules.hidden_writes(op, named)):
+                for _, tensor in rules.operands({name: named[name] for name in names}):
+                    engine.copies.forget(tensor)
+            result = op(*args, **kwargs)
+            if losses.has_any:
+                losses.follow(op, named, result)
+            return result
 
-@contextlib.contextmanager
-def _whole_parts(call: Call, engine: Engine, losses: Losses) -> Iterator[None]:
-    """In what `whole_batch` names, BatchNorm and losses see all rows too."""
 
-    def change(step: int) -> None:
-        engine.pools_batchnorm += step
-        losses.paused += step
+def _whole_parts(call: Call, engine: Engine, losses: Losses) -> contextlib.AbstractContextManager[None]:
+    """In what `whole_batch` names, BatchNorm and losses see all rows too. A wrapper inside the module has its own."""
 
-    if "forward" in call.options.whole_batch:
-        change(1)
-        yield
-    else:
-        with marking(find_parts(call.snapshot.root, call.options.whole_batch), change):
+    @contextlib.contextmanager
+    def whole() -> Iterator[None]:
+        engine.norms.pools += 1
+        losses.paused += 1
+        try:
             yield
+        finally:
+            engine.norms.pools -= 1
+            losses.paused -= 1
+
+    parts = [
+        part
+        for module, state in zip(call.snapshot.modules, call.snapshot.states, strict=True)
+        if type(inner := state.get("_options")) is Options
+        for part in find_parts(module.module, inner.whole_batch)  # type: ignore[arg-type]
+    ]
+    if "forward" in call.options.whole_batch:
+        engine.norms.pools += 1  # for good, since a checkpoint may run a layer again
+        losses.paused += 1
+    else:
+        parts += find_parts(call.snapshot.root, call.options.whole_batch)
+    return marking(parts, whole)
 
 
-def _lend(engine: Engine, snapshot: ModuleSnapshot, weights: Sequence[LaneWeights]) -> None:
-    for own in weights:
-        own.arrivals.wait_all()
-    with torch.no_grad():
-        for tensor, *copies in zip(snapshot.tensors, *(own.tensors() for own in weights), strict=True):
-            if type(tensor) is not Spread and tensor.is_cuda:
-                engine.copies.lend(tensor, copies)
+def _fast_paths(snapshot: ModuleSnapshot) -> contextlib.AbstractContextManager[None]:
+    """A function mode keeps torch's encoder from its path for inference, which gives other values in the padding."""
+    encoders = (own for own in snapshot.modules if isinstance(own, nn.TransformerEncoder) and not own.training)
+    return marking([Part(own, "forward", "") for own in encoders], _torch.no_functions)
 
 
 def _values(call: Call, way: int, engine: Engine | None) -> list[Any]:
@@ -208,13 +255,38 @@ def _plain_gradient(grad: Any) -> Any:
     return grad.full() if is_spread(grad) else None
 
 
+def _require_apart(leaves: Sequence[Leaf], values: Sequence[Any]) -> None:
+    """Each argument is cut into memory of its own, so a write to one would not show in another view of it."""
+    tensors = [leaf for leaf in leaves if type(leaf.value) is Tensor and _torch.is_strided(leaf.value)]
+    by_leaf = dict(zip(leaves, values, strict=True))
+    for leaf in tensors:
+        if is_spread(by_leaf[leaf]) and by_leaf[leaf].family.is_written:
+            for other in tensors:
+                if other is not leaf and _overlap(leaf.value, other.value):
+                    raise RuntimeError(f"forward writes to {leaf.path}, which shares memory with {other.path}.")
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    if first.untyped_storage() is not second.untyped_storage() or not second.numel():
+        return False
+    return first.dtype != second.dtype or bool(torch.isin(_places(first), _places(second)).any())
+
+
+def _places(tensor: Tensor) -> Tensor:
+    """Where each element lies in the storage."""
+    places = torch.tensor(tensor.storage_offset(), device="cpu")
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        places = places[..., None] + torch.arange(size, device="cpu") * stride
+    return places
+
+
 def _write_back(call: Call, values: list[Any], versions: list[int], given: Given) -> None:
     """What forward has written to its arguments reaches the caller's."""
     originals = {}
     for leaf, value, version in zip(call.arguments.leaves, values, versions, strict=True):
         originals[id(value)] = _source(leaf)
         if isinstance(value, Tensor) and value is not leaf.value and _version(value) != version:
-            leaf.value.copy_(value.full() if is_spread(value) else value)
+            leaf.value.copy_(call.results.written(value, leaf.value))
     given.write_back(lambda value: originals[id(value)] if id(value) in originals else call.results.kept(value))
 
 

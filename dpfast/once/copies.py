@@ -11,8 +11,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..links import Route, move
-
-_WHOLE = "whole"
+from .spread import Spread
 
 
 class Copies:
@@ -20,27 +19,33 @@ class Copies:
 
     def __init__(self, devices: Sequence[torch.device], route: Route) -> None:
         self._devices, self._route = devices, route
-        self._known: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._lent: dict[Any, list[tuple[Tensor, int, Sequence[Tensor]]]] = {}  # by storage, each with its version
+        self._sent: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
-    def lend(self, tensor: Tensor, copies: Sequence[Tensor]) -> None:
-        """Serve a tensor and all its views from copies that the lanes have."""
-        fills = _torch.is_strided(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes() > 0
-        if fills and _torch.is_dense(tensor) and all(copy.stride() == tensor.stride() for copy in copies):
-            self._known[tensor.untyped_storage()] = {_WHOLE: (_version(tensor), copies)}
+    def lend(self, tensors: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]]) -> None:
+        """Serve these tensors and their views from the copies that each lane has of them."""
+        for entry in zip(tensors, _torch.versions(tensors), zip(*lanes, strict=True), strict=True):
+            if type(entry[0]) is not Spread and _torch.is_strided(entry[0]):
+                self._lent.setdefault(entry[0].untyped_storage(), []).append(entry)
+
+    def is_lent(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._lent
 
     def of(self, tensor: Tensor) -> Sequence[Tensor]:
-        if tensor.is_cpu or all(device == tensor.device for device in self._devices):
+        if tensor.is_cpu:
             return [tensor] * len(self._devices)
-        known = self._known.setdefault(tensor.untyped_storage(), {})
-        layout, version = (tensor.shape, tensor.stride(), tensor.storage_offset()), _version(tensor)
-        key = layout, tensor.dtype, tensor.is_conj(), tensor.is_neg()
-        found = known.get(key)
-        if found is None or found[0] != version:
-            then, whole = known.get(_WHOLE, (None, ()))
-            if then == version and whole[0].dtype == tensor.dtype and not _torch.is_lazy_value(tensor):
-                copies = [copy.as_strided(*layout[:2], copy.storage_offset() + layout[2]) for copy in whole]
-            else:
-                copies = sent([tensor] * len(self._devices), self._devices, self._route)
+        storage, version = tensor.untyped_storage(), _version(tensor)
+        lent = self._lent.get(storage, ())
+        for own, then, copies in lent:
+            if own is tensor and then == version:
+                return copies
+        if _torch.is_lazy_value(tensor):
+            return sent([tensor.clone()] * len(self._devices), self._devices, self._route)
+        known = self._sent.setdefault(storage, {})
+        key = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        if (found := known.get(key)) is None or found[0] != version:
+            views = (_views(tensor, own, copies) for own, then, copies in lent if then == _version(own))
+            copies = next(filter(None, views), None) or sent([tensor] * len(self._devices), self._devices, self._route)
             # An entry must not keep its own key alive.
             found = known[key] = version, [None if copy.device == tensor.device else copy for copy in copies]
         return [tensor if copy is None else copy for copy in found[1]]
@@ -48,10 +53,24 @@ class Copies:
     def forget(self, tensor: Tensor) -> None:
         """It is about to be written, perhaps through `.data`, which no version counter shows."""
         if _torch.is_strided(tensor):
-            self._known.pop(tensor.untyped_storage(), None)
+            storage = tensor.untyped_storage()
+            self._lent.pop(storage, None)
+            self._sent.pop(storage, None)
 
     def clear(self) -> None:
-        self._known.clear()
+        self._lent.clear()
+        self._sent.clear()
+
+
+def _views(view: Tensor, base: Tensor, copies: Sequence[Tensor]) -> list[Tensor] | None:
+    """The same view of each copy of `base`, if it lies within that."""
+    start = view.storage_offset() - base.storage_offset()
+    last = start + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    if view.dtype != base.dtype or not 0 <= start <= last < base.numel() or not _torch.is_dense(base):
+        return None
+    if any(copy.stride() != base.stride() for copy in copies):
+        return None
+    return [copy.as_strided(view.shape, view.stride(), copy.storage_offset() + start) for copy in copies]
 
 
 def sent(tensors: Sequence[Tensor], devices: Sequence[torch.device], route: Route) -> list[Tensor]:

@@ -11,6 +11,9 @@ from ..rules import Pool
 from ..watch import partials
 from ..watch.tags import Partial, Tags
 
+_MEAN = Partial(Pool.MEAN, is_loss=True)
+_STATISTIC = Partial(Pool.OWN, is_loss=False, is_exact=False)
+
 
 class Losses:
     """Follows pooled results through the plain ops that make a loss of them."""
@@ -30,12 +33,18 @@ class Losses:
         if not isinstance(result, Tensor) or not any(tag for _, tag in operands):
             return
         name = rules.name_of(op)
+        if name in ("add", "sub") and any(tag == _MEAN for _, tag in operands):
+            # A term that is a function of the whole batch is the same in each lane's entry, as a weight penalty is.
+            operands = [(tensor, None if tag == _STATISTIC else tag) for tensor, tag in operands]
         tag = partials.combined(name, op.is_view, named, operands, lambda count: not count.requires_grad)
         # A sum that is scaled may be a mean by now. As one number, both its mean and its sum are right.
         if tag is None or self.paused or (tag.pool is Pool.SUM and name in ("mul", "div")):
-            tag = Partial(Pool.OWN, is_loss=False, is_exact=False)
+            tag = _STATISTIC
         is_loss = tag.is_exact and (tag.is_loss or not result.ndim)
         self._tags.mark(result, Partial(tag.pool, is_loss, tag.is_exact), is_view=op.is_view)
+
+    def clear(self) -> None:
+        self._tags.clear()
 
     def by_lane(self, tensor: Tensor, lanes: int) -> Tensor:
         """With the mean of the entries, or for a sum their sum, equal to one device's value."""

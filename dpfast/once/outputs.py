@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..options import Options
 from ..outputs import SHARDED_FROM
 from ..tree import DEFAULT, Node, Path
 from .losses import Losses
-from .spread import Unwrap, is_spread
+from .spread import Spread, Unwrap, is_spread
 
 
 class Results:
@@ -29,22 +30,31 @@ class Results:
         self.gathered_bytes = 0
 
     def output(self, value: Any, losses: Losses | None, lanes: int) -> Any:
-        """With no `losses`, no tensor had rows to cut, and each 0-dim one is the only lane's."""
+        """With no `losses`, no tensor had rows to cut, and a 0-dim one stays one number."""
         rule = DEFAULT if self._options.out_dims is None else self._options.out_dims
-
-        def leaf(own: Any, rule: Any) -> Any:
-            if isinstance(own, PackedSequence):
-                return PackedSequence(leaf(own.data, None), own.batch_sizes, *(leaf(order, None) for order in own[2:]))
-            if not isinstance(own, Tensor):
-                return own
-            if not is_spread(own) and self._options.scalars == "stack" and (rule is DEFAULT or type(rule) is int):
-                own = losses.by_lane(own, lanes) if losses else own
-            if id(own) not in self._done:
-                self._done[id(own)] = own, self._placed(own)
-                self.tensors.append(self._done[id(own)][1])
-            return self._done[id(own)][1]
-
+        leaf = functools.partial(self._leaf, losses, lanes)
         return _mapped(tree.opened(value, "The output"), leaf, rule, Path("output"), {})
+
+    def _leaf(self, losses: Losses | None, lanes: int, own: Any, rule: Any) -> Any:
+        if isinstance(own, PackedSequence):
+            data, *orders = (self._leaf(None, lanes, member, None) for member in (own.data, *own[2:]))
+            return PackedSequence(data, own.batch_sizes, *orders)
+        if not isinstance(own, Tensor):
+            return own
+        is_stacked = self._options.scalars == "stack" and (rule is DEFAULT or type(rule) is int)
+        if losses and is_stacked and not is_spread(own):
+            own = losses.by_lane(own, lanes)
+        if id(own) not in self._done:
+            self._done[id(own)] = own, self._placed(own)
+            self.tensors.append(self._done[id(own)][1])
+        return self._done[id(own)][1]
+
+    def written(self, value: Any, argument: Tensor) -> Tensor:
+        """What to copy into an argument that forward has written to. A sharded one gets its rows where they are."""
+        if _has_shards(value) and sharded.placement(argument):
+            parts = Unwrap.apply(value.run, value.cut, value)
+            return sharded.wrap(parts, value.cut.axis, argument.device, self._route, self._on_join)
+        return value.full() if is_spread(value) else value
 
     def kept(self, value: Any) -> Any:
         """For the user to keep. One that needs a gradient stays as it is, since a copy would not lie in the graph."""
@@ -57,7 +67,8 @@ class Results:
         for module in root.modules():
             state = vars(module)
             for members in (state, state[_torch.BUFFERS], state[_torch.PARAMETERS]):
-                for name, value in list(members.items()) if type(members) is dict else ():
+                has_any = type(members) is dict and Spread in map(type, members.values())
+                for name, value in list(members.items()) if has_any else ():
                     if is_spread(value) and members is state[_torch.PARAMETERS]:
                         members[name] = nn.Parameter(value.full().detach(), value.requires_grad)
                     elif is_spread(value):
@@ -65,7 +76,7 @@ class Results:
 
     def _placed(self, tensor: Any) -> Tensor:
         options, device = self._options, self._options.output_device
-        if is_spread(tensor) and tensor.family.whole is None and tensor.cut and tensor.cut.outer == 1:
+        if _has_shards(tensor):
             parts = Unwrap.apply(tensor.run, tensor.cut, tensor)
             is_large = tensor.nbytes >= SHARDED_FROM and device.type == tensor.device.type
             if options.outputs == "sharded" or (options.outputs == "auto" and is_large):
@@ -74,6 +85,11 @@ class Results:
             return gather_many([parts], [tensor.cut.axis], device, self._route)[0]
         tensor = tensor.full() if is_spread(tensor) else tensor
         return tensor if tensor.device in (device, CPU) else place(tensor, device, self._route)
+
+
+def _has_shards(value: Any) -> bool:
+    """Whether it is its parts, end to end."""
+    return is_spread(value) and value.family.whole is None and value.cut is not None and value.cut.outer == 1
 
 
 def _mapped(node: Any, leaf: Callable[[Any, Any], Any], rule: Any, path: Path, done: dict[int, Any]) -> Any:

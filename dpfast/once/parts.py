@@ -37,15 +37,12 @@ def find_parts(root: nn.Module, entries: Sequence[str | type[nn.Module]]) -> lis
 
 
 @contextlib.contextmanager
-def marking(parts: Sequence[Part], change: Callable[[int], None]) -> Iterator[None]:
-    """Within it, `change` gets 1 as a part starts, and -1 as it ends."""
+def marking(parts: Sequence[Part], around: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Within it, each part runs inside a new `around()`."""
 
     def marked(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        change(1)
-        try:
+        with around():
             return method(*args, **kwargs)
-        finally:
-            change(-1)
 
     with contextlib.ExitStack() as stack:
         for module, method, _ in parts:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..links import Route, move, streams
-from ..rules import Cut
+from ..rules import Cut, Pool
 
 
 class Strides(NamedTuple):
@@ -23,11 +25,29 @@ class Strides(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """Each part's device and rows, and the device that the whole seems to be on."""
+    """Each part's device and share of the rows, and the device that the whole seems to be on.
+
+    The shares are in lowest terms, so that four equal lanes can cut any axis whose length is a multiple of four.
+    """
 
     devices: tuple[torch.device, ...]
     sizes: tuple[int, ...]
     home: torch.device
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Form:
+    """All that is known of a spread tensor but its values. `form_of` makes each one once, so it hashes quickly."""
+
+    layout: Strides
+    dtype: torch.dtype
+    device: torch.device
+    lanes: Lanes
+    place: Cut | Pool | None  # `Pool.OWN`, a `Pool.SUM` that is yet to be taken, or None if it has no parts
+    is_guess: bool = False  # it was cut to share the work, and what lies on that axis may not be rows
+
+
+form_of = functools.lru_cache(4096)(Form)
 
 
 class Dispatcher(Protocol):
@@ -43,66 +63,68 @@ class Dispatcher(Protocol):
 
     def parts(self, tensor: Tensor, cut: Cut | None, op: str) -> Sequence[Tensor]: ...
 
+    def take_sums(self) -> None: ...
+
 
 class Family:
     """A tensor and its views. If one of them must be joined for good, they all become views of `whole`."""
 
-    __slots__ = ("cut", "is_written", "layout", "parts", "whole")
+    __slots__ = ("__weakref__", "form", "is_written", "parts", "start", "whole")
 
-    def __init__(self, parts: Sequence[Tensor], cut: Cut | None, layout: Strides) -> None:
-        self.parts, self.cut, self.layout = parts, cut, layout
+    def __init__(self, parts: Sequence[Tensor], form: Form) -> None:
+        self.parts, self.form = parts, form
         self.whole: Tensor | None = None
+        self.start = 0  # where the family begins in the memory of `whole`
         self.is_written = False
 
 
 class Spread(Tensor):
-    """With no `cut`, the parts are each shard's own business, such as BatchNorm's statistics."""
+    """Its `form` says how the `parts` make the whole."""
 
-    __slots__ = ("cut", "family", "parts", "run")
+    __slots__ = ("family", "form", "parts", "run")
     __torch_function__ = _torch.plain_functions()
-    cut: Cut | None
     family: Family
+    form: Form
     parts: Sequence[Tensor]
     run: Dispatcher
 
     @staticmethod
-    def of(
-        run: Dispatcher,
-        parts: Sequence[Tensor],
-        cut: Cut | None,
-        layout: Strides,
-        family: Family | None = None,
-        device: torch.device | None = None,
-    ) -> Spread:
-        family, dtype = family or Family(parts, cut, layout), parts[0].dtype
-        tensor = _torch.hollow(Spread, *layout, dtype, device or run.lanes.home, 1 << 60)
-        tensor.run, tensor.parts, tensor.cut, tensor.family = run, parts, cut, family
+    def of(run: Dispatcher, parts: Sequence[Tensor], form: Form, family: Family | None = None) -> Spread:
+        tensor = _torch.hollow(Spread, *form.layout, form.dtype, form.device, 1 << 60)
+        tensor.run, tensor.parts, tensor.form, tensor.family = run, parts, form, family or Family(parts, form)
         return tensor
+
+    @property
+    def cut(self) -> Cut | None:
+        return self.form.place if type(self.form.place) is Cut else None
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if (first := _first((*args, *kwargs.values()))) is None:  # a plain tensor that was cast to this class
+        if (first := first_spread(args, kwargs)) is None:  # a plain tensor that was cast to this class
             with _torch.no_dispatch():
                 return op(*args, **kwargs)
         return first.run.dispatch(op, args, kwargs)
 
     def gathered(self, op: str | None) -> Tensor:
         """The values on one device, for reading only. `op` is what needs them, if it counts as a join."""
-        if self.family.whole is not None:
+        if self.family.whole is not None or self.form.place is Pool.SUM:
             return self.joined(op)
         strides = torch.empty_like(torch.empty_strided(self.shape, self.stride(), device="meta")).stride()
-        return _collect(self.run, self.parts, self.cut, Strides(self.shape, strides), op)
+        return _collect(self.run, self.parts, self.form, Strides(self.shape, strides), op)
 
     def joined(self, op: str | None) -> Tensor:
         """A plain view of the family's memory on one device, which from now on is all that it has."""
         family = self.family
+        if family.whole is None and family.form.place is Pool.SUM:
+            self.run.take_sums()
         if family.whole is None:
             with _torch.like_inference(self):
-                family.whole = _collect(self.run, family.parts, family.cut, family.layout, op)
+                family.whole = _collect(self.run, family.parts, family.form, family.form.layout, op)
             family.parts = ()
         self.parts = ()
-        return family.whole.as_strided(self.shape, self.stride(), self.storage_offset())
+        shape, strides, offset = self.form.layout
+        return family.whole.as_strided(shape, strides, family.start + offset)
 
     def full(self) -> Tensor:
         """The values as a plain, differentiable tensor."""
@@ -148,25 +170,31 @@ class Spread(Tensor):
             raise TypeError("The .data of a tensor that is spread over the lanes must keep its dtype and device.")
         self.rebind(values.joined("data") if is_spread(values) else values.detach())  # type: ignore[attr-defined]
 
-    def rebind(self, whole: Tensor) -> None:
-        """Leave the family, and stand for a plain tensor."""
-        self.family, self.parts, self.cut = Family((), None, Strides(whole.shape, whole.stride())), (), None
-        self.family.whole = whole
+    def rebind(self, other: Any) -> None:
+        """Leave the family, and stand for another tensor, spread or plain."""
+        if is_spread(other):
+            self.run, self.parts, self.form, self.family = other.run, other.parts, other.form, other.family
+        else:
+            layout = Strides(other.shape, other.stride(), int(other.storage_offset()))
+            self.parts, self.form = (), form_of(layout, self.dtype, self.device, self.form.lanes, None)
+            self.family = Family((), self.form)
+            self.family.whole = other
         with _torch.no_dispatch(), torch.no_grad():
-            self.as_strided_(whole.shape, whole.stride(), whole.storage_offset())
+            self.as_strided_(*self.form.layout)
 
 
 def is_spread(value: Any) -> bool:
     return type(value) is Spread and hasattr(value, "run")
 
 
-def _first(values: Sequence[Any]) -> Spread | None:
-    for value in values:
-        if is_spread(value):
+def first_spread(args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Spread | None:
+    for value in args:
+        cls = type(value)
+        if cls is Spread and hasattr(value, "run"):
             return value
-        if type(value) in (list, tuple) and (found := _first(value)) is not None:
+        if (cls is list or cls is tuple) and (found := first_spread(value)) is not None:
             return found
-    return None
+    return first_spread(list(kwargs.values())) if kwargs else None
 
 
 def blocks(tensor: Tensor, cut: Cut, sizes: Sequence[int]) -> Sequence[Tensor]:
@@ -177,15 +205,17 @@ def blocks(tensor: Tensor, cut: Cut, sizes: Sequence[int]) -> Sequence[Tensor]:
     return tensor.unflatten(cut.axis, (cut.outer, -1)).split([each * size for size in sizes], cut.axis + 1)
 
 
-def _collect(run: Dispatcher, parts: Sequence[Tensor], cut: Cut | None, layout: Strides, op: str | None) -> Tensor:
+def _collect(run: Dispatcher, parts: Sequence[Tensor], form: Form, layout: Strides, op: str | None) -> Tensor:
+    cut = form.place
+    if type(cut) is not Cut and parts[0].numel():
+        raise RuntimeError(f"{op or 'A copy'} needs one tensor where each lane has its own, as BatchNorm's statistics.")
     if op is not None:
         run.note_join(op)
     with _torch.no_functions(), _torch.no_dispatch(), torch.no_grad():
-        whole = torch.empty_strided(layout.shape, layout.strides, dtype=parts[0].dtype, device=run.lanes.home)
-        targets = [whole] if cut is None else blocks(whole, cut, run.lanes.sizes)
-        if cut is not None and cut.outer > 1:
-            parts = [part.unflatten(cut.axis, (cut.outer, -1)) for part in parts]
-        move(parts[: len(targets)], targets, run.route)
+        whole = torch.empty_strided(layout.shape, layout.strides, dtype=form.dtype, device=form.device)
+        if type(cut) is Cut:
+            parts = parts if cut.outer == 1 else [part.unflatten(cut.axis, (cut.outer, -1)) for part in parts]
+            move(parts, blocks(whole, cut, form.lanes.sizes), run.route)
     return whole
 
 
@@ -198,7 +228,7 @@ def dense_like(parts: Sequence[Tensor], cut: Cut | None, sizes: Sequence[int]) -
     order = list(range(part.ndim) if part.is_contiguous() else part.dim_order())
     if cut is not None and part.shape[cut.axis] == 1 and not part.is_contiguous() and cut.axis == 0:
         order = [0, *(axis for axis in order if axis)]
-    return Strides(shape, torch.empty_permuted(shape, order, device="meta").stride()), order
+    return Strides(tuple(shape), torch.empty_permuted(shape, order, device="meta").stride()), order
 
 
 def laid_out(part: Tensor, order: Sequence[int]) -> Tensor:
@@ -228,7 +258,8 @@ class Wrap(torch.autograd.Function):
     def forward(ctx: Any, run: Dispatcher, cut: Cut, *parts: Tensor) -> Spread:
         ctx.run, ctx.cut = run, cut
         layout, order = dense_like(parts, cut, run.lanes.sizes)
-        return Spread.of(run, [laid_out(part.detach(), order) for part in parts], cut, layout)
+        form = form_of(layout, parts[0].dtype, run.lanes.home, run.lanes, cut)
+        return Spread.of(run, [laid_out(part.detach(), order) for part in parts], form)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,27 +12,35 @@ import torch
 from torch import Tensor
 
 from .. import _torch, rules
-from ..rules import Cut, Pool
-from .spread import Lanes, Strides
+from ..rules import Cut, Layout, Pool
+from .spread import Form, Lanes, Spread, Strides, dense_like, form_of, is_spread
 
-CutOf = Callable[[Tensor], Cut | None]
 _HOLE = torch.empty(0, device="cpu")
 _UNSPREAD = ("_conj", "_neg_view")  # their results are flags on a tensor, which the whole would lack
+_COPIES = ("detach", "alias", "clone")
+_WIDE = (torch.float32, torch.float64)
+_NUMBERS = frozenset({int, float, bool, type(None)})
 
 
-def frozen(values: Iterable[Any], cut_of: CutOf, tensors: list[Tensor]) -> tuple[Hashable, ...]:
-    """Arguments as a key for the cache of steps. Their tensors are appended to `tensors`."""
-    key: list[Hashable] = []
+def frozen(values: Iterable[Any], key: list[Hashable], tensors: list[Any]) -> None:
+    """Append arguments to a key for the cache of steps, and their tensors to `tensors`."""
     for value in values:
-        if isinstance(value, Tensor):
+        cls = type(value)
+        if cls in _NUMBERS:
+            key += value, cls  # 1 and 1.0 give other dtypes
+        elif cls is Spread and hasattr(value, "run"):
             tensors.append(value)
-            strides = (value.stride(), value.storage_offset()) if _torch.is_strided(value) else None
-            key.append(strides and (value.shape, strides, value.dtype, cut_of(value)))
+            key.append(value.form)
+        elif cls is list and value and type(value[0]) is int:
+            key.append(tuple(value))
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            key += (cls, value.shape, value.stride(), value.dtype) if _torch.is_strided(value) else (Tensor,)
         elif isinstance(value, (list, tuple)):
-            key.append(frozen(value, cut_of, tensors))
+            key += list, len(value)
+            frozen(value, key, tensors)
         else:
-            key.append((value if type(value).__hash__ else id(value), type(value)))  # 1 and 1.0 give other dtypes
-    return tuple(key)
+            key += value if cls.__hash__ else id(value), cls
 
 
 def filled(values: Iterable[Any], tensors: Iterator[Tensor]) -> list[Any]:
@@ -46,58 +56,124 @@ def filled(values: Iterable[Any], tensors: Iterator[Tensor]) -> list[Any]:
 
 
 class Step:
-    """It holds no tensor. `calls` is empty if the op must run on one device."""
+    """It holds no tensor. `columns` has each argument's value in each lane, and is empty if the op needs one device."""
 
-    def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], cut_of: CutOf, lanes: Lanes) -> None:
+    def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], lanes: Lanes) -> None:
         named = rules.bind(op, args, kwargs)
         given = dict([*zip(named, args, strict=False), *kwargs.items()])
         operands = rules.operands(given)
-        self.name = rules.name_of(op)
+        self.name, self._lanes = rules.name_of(op), lanes
         self.writes = [at for at, (role, _) in enumerate(operands) if role in rules.written(op)]
         self.hidden = [at for at, (role, _) in enumerate(operands) if role in rules.hidden_writes(op, named)]
         self.aliases = op.is_view or self.name == "_unsafe_view"
-        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
-        self.calls: list[tuple[list[Any], dict[str, Any]]] = []
-        self.layouts: dict[int, tuple[Strides, Sequence[int]]] = {}
-        self.cuts: dict[int, Cut | Pool] = {}
-        if not _can_spread(op, self.name, named, lanes):
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
+        self.columns: list[Sequence[Any]] = []
+        forms: list[Any] = [tensor.form if is_spread(tensor) else None for _, tensor in operands]  # type: ignore[attr-defined]
+        places = [form.place if form and form.lanes == lanes else None for form in forms]
+        cuts = {id(own): place for (_, own), place in zip(operands, places, strict=True) if type(place) is Cut}
+        self.is_guess = bool(cuts) and all(form.is_guess for form in forms if form and type(form.place) is Cut)
+        if self.name in _UNSPREAD or torch.Tag.inplace_view in op.tags:
             return
-        if (layout := rules.find(op, named, cut_of, sum(lanes.sizes))) is None:
+        layout = _with_rows(op, named, cuts, lanes) if cuts else _without_rows(op, self.name, named, places)
+        if layout is None:
             return
         roles = [role for role, _ in rules.operands(named)]
-        self.wanted = [cut for name in given for role, cut in zip(roles, layout.operands, strict=True) if role == name]
-        if any(not self.wanted[at] or cut_of(operands[at][1]) != self.wanted[at] for at in self.writes):
+        wanted = [cut for name in given for role, cut in zip(roles, layout.operands, strict=True) if role == name]
+        if any(not wanted[at] or places[at] != wanted[at] for at in self.writes):
             return  # rows are written to a plain tensor
-        self.numbers = next((at for at, (_, tensor) in enumerate(operands) if tensor is layout.numbers), None)
-        self.result = dataclasses.replace(layout, numbers=None).result
-        # A shard's mean counts for its share of the rows.
-        self.is_share = "backward" in self.name and named.get("reduction") == 1 and "nll" not in self.name
+        # Those that must not have been joined, and those whose parts serve as they are unless they have been.
+        self.intact = [0] if self.aliases else self.writes if cuts else range(len(operands))
+        fits = [not cuts or place in (Pool.OWN, cut or Pool.OWN) for place, cut in zip(places, wanted, strict=True)]
         # Training reads no running statistics, so only the first lane, whose updates last, is given them.
         is_training = "batch_norm" in self.name and named.get("training", named.get("train", "cudnn" in self.name))
-        self.dropped = [at for at, (role, _) in enumerate(operands) if is_training and role.startswith("running_")]
-        for size, device in zip(lanes.sizes, lanes.devices, strict=True):
-            own = _scaled(given, layout.scaled, size, sum(lanes.sizes)) | (
-                {"device": device} if given.get("device") else {}
-            )
-            values = filled(own.values(), iter([_HOLE] * len(operands)))
-            self.calls.append((values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))))
+        dropped = [bool(is_training) and role.startswith("running_") for role, _ in operands]
+        self.operands = list(zip(wanted, fits, dropped, strict=True))
+        self.numbers = next((at for at, (_, tensor) in enumerate(operands) if tensor is layout.numbers), None)
+        self.has_own = bool(cuts) and Pool.OWN in layout.results
+        self._layout = dataclasses.replace(layout, numbers=None)
+        self._results: dict[int, tuple[Form, Sequence[int] | None]] = {}
+        self._views: list[Strides] = []
+        # A shard's mean counts for its share of the rows.
+        self.is_share = "backward" in self.name and named.get("reduction") == 1 and "nll" not in self.name
         if self.aliases:
-            source = args[0]
-            memory = torch.empty(1 << 56, dtype=source.dtype, device="meta")
-            views = op(memory.as_strided(source.shape, source.stride(), source.storage_offset()), *args[1:], **kwargs)
-            for at, view in enumerate(views if isinstance(views, (list, tuple)) else [views]):
-                self.layouts[at] = Strides(view.shape, view.stride(), view.storage_offset()), ()
-                if view.dtype != source.dtype:
-                    self.calls = []
+            memory = torch.empty(1 << 56, dtype=args[0].dtype, device="meta")
+            views = op(memory.as_strided(*forms[0].layout), *args[1:], **kwargs)
+            for view in views if isinstance(views, (list, tuple)) else [views]:
+                self._views.append(Strides(view.shape, view.stride(), view.storage_offset()))
+                if view.dtype != memory.dtype:
+                    return
+        self._lay_out(op, given, len(args), layout)
+
+    def _lay_out(self, op: Any, given: dict[str, Any], positional: int, layout: Layout) -> None:
+        lanes, calls = self._lanes, []
+        for size, device in zip(lanes.sizes, lanes.devices, strict=True):
+            own = _scaled(given, layout.scaled, size, sum(lanes.sizes))
+            if given.get("device") is not None:
+                own["device"] = device
+            calls.append(filled(own.values(), itertools.repeat(_HOLE)))
+        self.columns = list(zip(*calls, strict=True))
+        names = list(given)[positional:]
+        self._function: Callable[..., Any] = functools.partial(_with_keywords, op, names) if names else op
+        self._slots: list[tuple[int, int | slice]] = []  # where the operands go: one, or several in a list
+        start = 0
+        for position, value in enumerate(given.values()):
+            if count := len(rules.operands({"": value})):
+                self._slots.append((position, start if isinstance(value, Tensor) else slice(start, start + count)))
+                start += count
+
+    def run(self, parts: Sequence[Sequence[Any]]) -> list[Any]:
+        """Each lane's result, from each operand's parts."""
+        columns = self.columns.copy()
+        for position, at in self._slots:
+            if isinstance(at, int):
+                columns[position] = parts[at]
+            else:
+                columns[position] = [filled(columns[position][0], iter(own)) for own in zip(*parts[at], strict=True)]
+        return list(map(self._function, *columns))
+
+    def result(self, at: int, parts: Sequence[Tensor]) -> tuple[Form, Sequence[int] | None]:
+        """A result's form, and the order of its axes in memory unless that is the usual one."""
+        known = self._results.get(at)
+        if known and (form := known[0]).dtype is parts[0].dtype:  # the default dtype may have changed
+            if form.place is not Pool.OWN:
+                return known
+            if form.layout.shape == parts[0].shape:
+                return known
+        lanes, place = self._lanes, self._layout.result(at, parts[0].ndim)
+        layout, order = dense_like(parts, place if type(place) is Cut else None, lanes.sizes)
+        device = lanes.home if parts[0].device.type == lanes.home.type else parts[0].device  # as an attention's seed
+        form = form_of(self._views[at] if self.aliases else layout, parts[0].dtype, device, lanes, place, self.is_guess)
+        known = self._results[at] = form, None if order == sorted(order) else order
+        return known
 
 
-def _can_spread(op: Any, name: str, named: dict[str, Any], lanes: Lanes) -> bool:
-    if name in _UNSPREAD or torch.Tag.inplace_view in op.tags or named.get("generator") is not None:
-        return False
-    device = named.get("device")
-    if device is not None and (device.type != lanes.home.type or device.index not in (None, lanes.home.index)):
-        return False
-    return all(_torch.is_strided(tensor) for _, tensor in rules.operands(named))
+def _with_rows(op: Any, named: dict[str, Any], cuts: dict[int, Any], lanes: Lanes) -> Layout | None:
+    device, home = named.get("device"), lanes.home
+    if device is not None and (device.type != home.type or device.index not in (None, home.index)):
+        return None
+    if named.get("generator") is not None or not all(_is_plain(own) for _, own in rules.operands(named)):
+        return None
+    return rules.find(op, named, lambda tensor: cuts.get(id(tensor)), sum(lanes.sizes))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A subclass with ops of its own, such as a quantized weight, cannot be copied as bytes."""
+    return _torch.is_strided(tensor) and (is_spread(tensor) or not _torch.overrides_dispatch(type(tensor)))
+
+
+def _without_rows(op: Any, name: str, named: dict[str, Any], places: list[Any]) -> Layout | None:
+    """What each lane has of its own can be copied, and sums can be viewed, cast and added before they are taken."""
+    if places == [Pool.OWN] and name in _COPIES:
+        return Layout([None], (Pool.OWN,))
+    if set(places) != {Pool.SUM} or rules.written(op):
+        return None
+    is_cast = name == "_to_copy" and named["device"] in (None, named["self"].device) and named["dtype"] in _WIDE
+    is_linear = op.is_view or is_cast or (name == "add" and len(places) == 2)
+    return Layout([None] * len(places), (Pool.SUM,)) if is_linear else None
+
+
+def _with_keywords(op: Any, names: Sequence[str], *values: Any) -> Any:
+    return op(*values[: -len(names)], **dict(zip(names, values[-len(names) :], strict=True)))
 
 
 def _scaled(given: dict[str, Any], scaled: Iterable[tuple[str, int | None]], size: int, rows: int) -> dict[str, Any]:

@@ -1,0 +1,98 @@
+"""Pools the lanes' results on the first device. The small gradients of a backward pass wait, and travel together."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch, kernels
+from ..links import Route
+from ..rules import Pool
+from .copies import sent
+from .spread import Family, Lanes
+
+_EXTREMES = {Pool.MAX: torch.maximum, Pool.MIN: torch.minimum}
+_SMALL = 1 << 20  # bytes, below which a move costs the host more than it costs the link
+_BUCKET = 4 << 20
+_LARGE = 16 << 20  # from which the first device takes in one lane's term at a time
+_PATIENCE = 128  # nodes of the graph that may run before a weight gets its gradient
+
+
+def pooled(parts: Sequence[Tensor], pool: Pool, home: torch.device, route: Route) -> Tensor:
+    """It may overwrite the first part."""
+    if parts[0].nbytes < _LARGE:
+        terms = iter(sent(parts, [home] * len(parts), route))
+    else:
+        terms = (sent([part], [home], route)[0] for part in parts)
+    first = next(terms)
+    if pool in _EXTREMES:
+        return functools.reduce(_EXTREMES[pool], terms, first)
+    wide = torch.promote_types(first.dtype, torch.float32) if first.is_floating_point() else first.dtype
+    return functools.reduce(Tensor.add_, terms, first.to(wide, copy=0 in first.stride())).to(first.dtype)
+
+
+class Sums:
+    """The sums of one call's backward that are yet to be taken. When any op needs one, all are.
+
+    Autograd stores a weight's gradient as soon as it can, so the nodes that do so are moved back in its order.
+    """
+
+    def __init__(self, lanes: Lanes, route: Route) -> None:
+        self._lanes, self._route = lanes, route
+        self._waiting: list[weakref.ref[Family]] = []
+        self._bytes = 0
+        self._delayed: list[Any] = []
+        self.may_wait = True  # not if the user's code runs in backward, since it may read any gradient
+
+    def can_wait(self, part: Tensor) -> bool:
+        is_plain_pass = self.may_wait and _torch.backward_id() != -1 and not torch.is_grad_enabled()
+        # `torch.autograd.grad` would hand the terms to its caller.
+        return is_plain_pass and 0 < part.nbytes < _SMALL and _torch.stores_gradients()
+
+    def add(self, family: Family) -> None:
+        self._waiting.append(weakref.ref(family))
+        self._bytes += family.parts[0].nbytes
+        if self._bytes > _BUCKET:  # many may have been added into others since
+            self._bytes = sum(own.parts[0].nbytes for own in self._families())
+            if self._bytes > _BUCKET // 2:
+                self.take()
+        self.put_off()
+
+    def put_off(self) -> None:
+        """The node that is running passes a sum on."""
+        priority, nodes = _torch.next_accumulators()
+        for node in nodes:
+            _torch.set_priority(node, max(priority - _PATIENCE, _torch.LAST))
+        self._delayed += nodes
+
+    def take(self) -> None:
+        groups = collections.defaultdict(list)
+        for family in self._families():
+            groups[family.form.dtype].append(family)
+        self._waiting, self._bytes = [], 0
+        with _torch.no_functions(), _torch.no_dispatch(), torch.no_grad():
+            for dtype, families in groups.items():
+                # Kernels are quickest on tensors that start at a multiple of 16 bytes.
+                lengths = (own.parts[0].nbytes + -own.parts[0].nbytes % 16 for own in families)
+                *offsets, end = itertools.accumulate(lengths, initial=0)
+                flats = [torch.zeros(end, dtype=torch.uint8, device=device) for device in self._lanes.devices]
+                for flat, parts in zip(flats, zip(*(own.parts for own in families), strict=True), strict=True):
+                    kernels.pack(flat, parts, offsets)
+                total = pooled([flat.view(dtype) for flat in flats], Pool.SUM, self._lanes.home, self._route)
+                for family, offset in zip(families, offsets, strict=True):
+                    family.whole, family.start, family.parts = total, offset // dtype.itemsize, ()
+
+    def finish(self) -> None:
+        """At the end of a pass. A weight's node may serve later graphs too."""
+        while self._delayed:
+            _torch.set_priority(self._delayed.pop(), _torch.ACCUMULATING)
+
+    def _families(self) -> list[Family]:
+        return [family for ref in self._waiting if (family := ref()) is not None]

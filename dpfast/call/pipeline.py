@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -155,6 +156,7 @@ class Pipeline:
         for _ in range(_MAX_TRIES):
             if proof is not None and proof.stop is not None:
                 return None
+            agreement.restart()
             call = request.snapshot, request.arguments, request.plan, request.options
             guard = Guard(proof, self._proofs.image, agreement, *call, request.is_turned, after)
             try:
@@ -193,12 +195,14 @@ class Pipeline:
             self._take_stock(request, record, stop.reason)
             return output
         assert error is not None
-        if not may_refuse or request.is_turned:
+        if not may_refuse or request.is_turned or not _is_about_shards(error, stop):
             raise (lane_error if lane_error is not None and type(lane_error) is type(error) else error) from None
         # It fails on one device. If it works on replicas, it was written for them.
         proof.is_exempt, proof.layout = True, None
         try:
-            output = self._on_replicas(request, proof, record)
+            with self._unreplicated.undone_on_error(request, keeps_errors=False) as journal:
+                journal.save(request.snapshot.tensors[request.snapshot.bounds.parameters :])
+                output = self._on_replicas(request, proof, record)
         except BaseException:
             proof.is_exempt = False
             proof.forget_paths()
@@ -217,6 +221,11 @@ class Pipeline:
         self._objects = (len(plan.shards) + 1) * (8 * len(snapshot.modules) + 2 * len(snapshot.tensors))
         self.last = record
         self._history.add(record, snapshot.root, self.runners.graphs, ran_once, self._unreplicated.joins)
+
+
+def _is_about_shards(error: BaseException, stop: Stop) -> bool:
+    """Whether the whole batch may have failed for its size or its place. An error about its values is the user's."""
+    return "batch size" in stop.reason or bool(re.search(r"size|shape|dimension|device", str(error), re.IGNORECASE))
 
 
 def _stop_for(error: Exception) -> Stop:

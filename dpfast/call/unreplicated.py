@@ -47,7 +47,7 @@ class Unreplicated:
         for way in once.WAYS:
             is_last = way == once.WAYS[-1]
             try:
-                with self._undone_on_error(request, keeps_errors=is_last and not may_refuse) as journal:
+                with self.undone_on_error(request, keeps_errors=is_last and not may_refuse) as journal:
                     output = self._run(request, proof, stop, way, journal, record)
             except Exception as error:
                 if (is_out_of_memory(error) and first is None) or _torch.ends_recomputation(error):
@@ -67,7 +67,7 @@ class Unreplicated:
         raise RefusedError from first
 
     @contextlib.contextmanager
-    def _undone_on_error(self, request: Request, keeps_errors: bool) -> Iterator[Journal]:
+    def undone_on_error(self, request: Request, keeps_errors: bool) -> Iterator[Journal]:
         image, journal, objects = self._image, Journal(), numbers_of(request.arguments)[1]
         image.token(request.snapshot.root)
         image.include([*objects, *(cache.source for cache in request.arguments.caches)], "an argument")

@@ -233,7 +233,7 @@ class Image:
             self._function(value)
         elif issubclass(cls, random.Random) or is_generator(value):
             self.generators += [value] * is_generator(value)
-        elif _package(cls) in _PLUMBING:
+        elif _package(cls) in _PLUMBING or str(cls.__module__).startswith("torch._dynamo"):
             pass
         elif hasattr(cls, "__next__") or _package(cls) in ("queue", "_queue"):
             self.streams.append(name)
@@ -256,7 +256,8 @@ class Image:
                     self._add(value, name if key in _TABLES else f"{name}.{key}", attributes=key in _TABLES)
                     self._queue += ((member, f"{name}.{own}", True) for own, member in value.items())
             elif key not in _torch.MODULE_FIELDS and type(value) not in tree.ATOMS:
-                self._attribute(key, value, f"{name}.{key}", True, follow=not hasattr(type(value), "__next__"))
+                is_large = type(value) in (dict, list, set) and len(value) > _LARGE
+                self._attribute(key, value, f"{name}.{key}", True, not (is_large or hasattr(type(value), "__next__")))
 
     def _container(self, value: Any, name: str, is_own: bool) -> None:
         if not issubclass(type(value), (dict, list, set, collections.deque, tuple, frozenset)):
@@ -283,8 +284,9 @@ class Image:
         if slots := _slots(cls):
             self._add(_Named(slots, functools.partial(_get, value), functools.partial(_set, value)), name, True)
         self._queue.append((cls, name, False))
+        follow = is_platform(cls.__module__) and cls.__module__ not in ("types", "argparse")  # those are mere records
         for key, member in attributes.items():
-            self._attribute(key, member, f"{name}.{key}", False, follow=is_platform(cls.__module__))
+            self._attribute(key, member, f"{name}.{key}", False, follow)
 
     def _class(self, cls: type) -> None:
         self._queue += ((base, "", False) for base in cls.__bases__)

@@ -27,17 +27,24 @@ class Agreement:
         self._answers: list[bool] = []
         self._states: dict[int, Tensor] = {}
         self._lock = forks.lock()
+        self._is_overruled = False
+
+    def restart(self) -> None:
+        """Before each try."""
+        self._is_overruled = False
 
     def answer(self, number: int, own: bool, pool: Pool) -> bool:
         """The first shard's answer stands until another's overrules it. The call then starts again with that one."""
         with self._lock:
+            if self._is_overruled:  # this shard may be on the path that was given up
+                raise Unproven(watch=False)
             if number == len(self._answers):
                 self._answers.append(own)
             elif own != self._answers[number] and own == (pool is Pool.MAX):
-                self._answers[number:] = [own]
+                self._answers[number:], self._is_overruled = [own], True
                 raise Unproven(watch=False)
             answer = self._answers[number]
-        if answer != own and _torch.is_checkpointing():
+        if answer != own and is_recomputed_alone():
             raise Stop("a branch inside a checkpoint depends on the batch")  # and would go another way in backward
         return answer
 
@@ -57,6 +64,13 @@ class Agreement:
                 yield
             finally:
                 generator.set_state(own)
+
+
+def is_recomputed_alone() -> bool:
+    """Whether backward may run this code again with no agreement, as a checkpoint does and a micro-batch does not."""
+    hooks = _torch.saved_tensor_hooks()
+    is_agreed = hooks is not None and hasattr(hooks[0], "keeps_agreement") and not _torch.in_function_forward()
+    return _torch.is_checkpointing() and not is_agreed
 
 
 def generator_of(kind: str, device: torch.device) -> torch.Generator:

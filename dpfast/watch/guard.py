@@ -267,7 +267,7 @@ class Guard:
             return replica.call(method, given.args, given.kwargs)
         follower = Follower(proof.steps, trail, proof.meetings, self._agreement, replica.lane.device, journal)
         function, output = replica.function(method), None
-        follower.base = sys._getframe()
+        follower.base, follower.leads = sys._getframe(), replica.lane == self._plan.shards[0]
         try:
             with _torch.pushed_modes([_torch.FunctionMode(follower.handle)], ()):
                 output = function(*given.args, **given.kwargs)

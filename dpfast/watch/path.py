@@ -7,6 +7,7 @@ Checking a later call against that set costs a tenth of watching it.
 
 from __future__ import annotations
 
+import dis
 import sys
 import types
 import weakref
@@ -24,6 +25,7 @@ from .stop import PACKAGE, Abort, Stop, Unproven, user_frame
 _AXES = range(-4, 5)
 _HANDLERS = 3  # frames between a torch call and `site_of`: the mode, its handler, and `site_of` itself
 _RELAYS = (torch.overrides.__file__, torch.Tensor.__len__.__code__.co_filename)  # they only pass a call on
+_PRECALL = dis.opmap.get("PRECALL")  # in Python 3.11, warm code makes some calls from here, two words early
 _LISTS = (tuple, list)
 Step = tuple[Hashable, ...]
 
@@ -45,7 +47,12 @@ def site_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], base: types.
         if (cls := type(value)) is bool or cls is str or cls is float or (cls is int and value in _AXES)
     ]
     flags += [_axes(value) for value in (*args[1:], *kwargs.values()) if type(value) in _LISTS]
-    return (func, *flags) if frame is None else (func, frame.f_code.co_filename, frame.f_lineno, frame.f_lasti, *flags)
+    if frame is None:
+        return func, *flags
+    code, at = frame.f_code, frame.f_lasti
+    if _PRECALL and code.co_code[at] == _PRECALL:
+        at += 4
+    return func, code.co_filename, frame.f_lineno, at, *flags
 
 
 def _axes(values: Sequence[Any]) -> Hashable:
@@ -111,6 +118,7 @@ class Follower:
         self._functions = {SET_DATA, *(site[0] for site in meetings)}  # type: ignore[index]
         self._asked = self._drawn = 0
         self._trail = trail
+        self.leads = False  # it is the first shard, whose draws the others repeat
         self.base: types.FrameType | None = None
         self.ended: Stop | Unproven | None = None
 
@@ -144,7 +152,7 @@ class Follower:
             return self._agreement.answer(self._asked - 1, run(), meeting)
         self._drawn += 1
         generator = generator_of(meeting, self._device)
-        if self._journal is not None:
+        if self.leads:
             self._agreement.lead(self._drawn - 1, generator.get_state())
             return run()
         with self._agreement.repeating(self._drawn - 1, generator):

@@ -15,7 +15,7 @@ from .. import _torch
 from ..devices import CPU
 from ..pystate.trace import is_platform
 from ..rules import Cut, Pool
-from .agreement import generator_of
+from .agreement import generator_of, is_recomputed_alone
 from .count import Counts
 from .journal import Journal
 from .stop import Abort, Doubt, Stop, user_line
@@ -114,7 +114,7 @@ class Watched:
     def draw(self, named: dict[str, Any], given: Sequence[tuple[str, Tensor]], has_rows: bool) -> None:
         """A draw that no row goes into serves the whole batch, so every lane must repeat it."""
         is_shared = not (has_rows or self.has_items or self.is_alone)
-        if is_shared and (self.site is None or named.get("generator") is not None or _torch.is_checkpointing()):
+        if is_shared and (self.site is None or named.get("generator") is not None or is_recomputed_alone()):
             self.stop("one random draw serves the whole batch")
         device = named.get("device") or (given[0][1].device if given else CPU)
         # Lanes that start from one seed draw the same numbers, and any generator but a default one may be such.

@@ -48,6 +48,12 @@ def require_whole_batch(reason: str) -> None:
         watched.stop(reason)
 
 
+def _trace(frame: types.FrameType, event: str, arg: Any) -> Any:
+    """A function that lasts. Python only borrows the one that it is calling, and a bound method could be freed."""
+    frames: Frames | None = getattr(_local, "frames", None)
+    return None if frames is None else frames.enter(frame, event, arg)
+
+
 class Frames:
     """A trace function. It asks for no lines, and passes each event on to a debugger's or a coverage tool's."""
 
@@ -61,26 +67,27 @@ class Frames:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        self._previous, outer = sys.gettrace(), getattr(_local, "watched", None)
+        previous, outer = sys.gettrace(), vars(_local).copy()
+        self._previous = None if previous is _trace else previous
         try:
-            _local.watched = self._watched
+            _local.watched, _local.frames = self._watched, self
             # From Python 3.12, each change of the trace function makes all code be instrumented anew.
-            self._watched.idle_tracer = self._enter if self._previous is None and sys.version_info < (3, 12) else None
-            sys.settrace(self._enter)
+            self._watched.idle_tracer = _trace if previous is None and sys.version_info < (3, 12) else None
+            sys.settrace(_trace)
             yield
         finally:
             self._watched.idle_tracer = None
-            if sys.gettrace() in (self._enter, None):  # or else forward has started a debugger
-                sys.settrace(self._previous)
-            _local.watched = outer
+            if sys.gettrace() in (_trace, None):  # or else forward has started a debugger
+                sys.settrace(previous if previous is _trace else self._previous)
+            _local.watched, _local.frames = outer.get("watched"), outer.get("frames")
             self._unshadow()
 
-    def _enter(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+    def enter(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         theirs = None
         if self._previous is not None:
             previous, self._previous = self._previous, None  # if it raises, it is over, as in Python
             theirs, self._previous = previous(frame, event, arg), previous
-            sys.settrace(self._enter)  # coverage's puts itself back
+            sys.settrace(_trace)  # coverage's puts itself back
         if self._watched.depth or self._aside:
             return theirs
         key = id(frame.f_code)

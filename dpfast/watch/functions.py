@@ -56,7 +56,7 @@ class Functions:
         keywords = {key: plain(value, counts) for key, value in kwargs.items()}
         if watched.depth or is_ours(frame):
             return func(*own, **keywords)
-        tracer = watched.idle_tracer if sys.gettrace() == watched.idle_tracer else None
+        tracer = watched.idle_tracer if sys.gettrace() is watched.idle_tracer else None
         site = watched.site = site_of(func, own, keywords, watched.base)
         if not self.is_probing:
             self.steps.add(self.trail.step(site, own, keywords))

@@ -96,17 +96,20 @@ class _Followed(Tensor):
         with _torch.no_subclass_function():
             if exact is None or func in torch.overrides.get_default_nowrap_functions():
                 return func(*args, **kwargs)
-            if name in _DIVISIONS and not kwargs and _is_quotient(exact, *args):
+            if name in _DIVISIONS and not kwargs and _is_quotient(*args):
                 return _quotient(exact, func.__name__ in ("div_", "__idiv__", "__itruediv__"), *args)
             if func in _LOSSES and kwargs["reduction"] in ("mean", "batchmean") and _Loss not in kinds:
                 return _mean(exact, func, args, kwargs)
+            for operand in operands:
+                if type(operand) is _Loss:
+                    operand.check()
             result = func(*args, **kwargs)
             if _Loss in kinds:
                 name = func.__self__.__name__ if name == "get" else name  # type: ignore[attr-defined]
                 return _combined(exact, name, result, args, kwargs)
             if any(type(operand) not in (Labels, Items) and operand.is_floating_point() for operand in operands):
                 return result  # activations, such as the embeddings of labels that feed a decoder
-            kind = Items if Items in kinds else Labels
+            kind = Labels if Labels in kinds else Items
             if type(result) is tuple and len(_tensors(result)) == len(result):
                 return tuple(kind.of(piece, exact) for piece in result)
             if not isinstance(result, Tensor):
@@ -129,6 +132,16 @@ class _Loss(_Followed):
     """A number that is linear in some terms. To the watch each term is a mean over rows, and so must the rest be."""
 
     slopes: dict[_Term, Any] = {}
+    had_grad = False
+
+    def set_slopes(self, slopes: dict[_Term, Any]) -> None:
+        self.slopes, self.had_grad = slopes, self.requires_grad
+
+    def check(self) -> None:
+        """The gradient of what an autograd Function returns does not pass through the terms."""
+        with _torch.no_subclass_function():
+            if self.requires_grad and not self.had_grad:
+                self.exact.refuse("an autograd Function computes a mean over the labels")
 
 
 def itemised(output: Any, rows: int, exact: Exact) -> Any:
@@ -137,7 +150,10 @@ def itemised(output: Any, rows: int, exact: Exact) -> Any:
     def change(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        slopes = value.slopes if type(value) is _Loss else {}
+        slopes = {}
+        if type(value) is _Loss:
+            value.check()
+            slopes = value.slopes
         exact.settle(value, has_counts=bool(slopes))
         with _torch.no_subclass_function():
             plain = value.as_subclass(Tensor) if isinstance(value, _Followed) else value
@@ -222,15 +238,16 @@ def _guarded(exact: Exact, name: str, result: Tensor, args: Sequence[Any], kwarg
         return _Count(first.clone(), extra=numbers[0]) if name in ("add", "radd") else None
 
 
-def _is_quotient(exact: Exact, total: Any, count: Any = None, *others: Any) -> bool:
+def _is_quotient(total: Any, count: Any = None, *others: Any) -> bool:
     """As in `(losses * mask).sum() / mask.sum()`, or `losses.sum() / num_items_in_batch`."""
     if type(total) is not Tensor or type(count) not in (Labels, Items) or total.ndim or count.ndim:
         return False
-    is_counted = type(count) is Items or count.guarded is not None or exact.is_sum(count)
-    return total.is_floating_point() and exact.is_sum(total) and is_counted
+    return total.is_floating_point()
 
 
 def _quotient(exact: Exact, in_place: bool, total: Tensor, count: _Followed) -> Tensor:
+    if not (exact.is_sum(total) and (type(count) is Items or count.guarded or exact.is_sum(count))):
+        exact.refuse("a number that is no sum over the rows is divided by a count, or by a number from the labels")
     with exact.unfollowed():
         if type(count) is Items:
             term = _Term(value := total / count, _wide(value), None)
@@ -248,7 +265,7 @@ def _quotient(exact: Exact, in_place: bool, total: Tensor, count: _Followed) -> 
 def _loss(exact: Exact, term: _Term) -> Tensor:
     with exact.unfollowed():
         loss = _Loss.of(term.value.clone(), exact)  # `loss += x` must spare the term
-    loss.slopes = {term: 1}
+    loss.set_slopes({term: 1})
     exact.mark_as_mean(loss)
     return loss
 
@@ -284,7 +301,7 @@ def _combined(exact: Exact, name: str, result: Any, args: Sequence[Any], kwargs:
         if plain is first:
             exact.spoil(plain)
     if type(result) is _Loss:
-        result.slopes = slopes or {}
+        result.set_slopes(slopes or {})
     return result
 
 

@@ -14,6 +14,7 @@ import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import dpfast
 from dpfast.__main__ import main
@@ -250,6 +251,15 @@ def mean_and_sum(logits, labels, **_):
     return F.cross_entropy(logits, labels) + logits.square().sum() / 50
 
 
+def mean_by_items(logits, labels, num_items_in_batch):
+    return logits.square().mean() / num_items_in_batch + logits.new_tensor(5.0) / num_items_in_batch
+
+
+def recomputed(logits, labels, **_):
+    loss = functools.partial(F.cross_entropy, target=labels)
+    return checkpoint(loss, logits, use_reentrant=True) if logits.requires_grad else loss(logits)
+
+
 def tagged_rows():
     return models.rows(19, functools.partial(token_labels, classes=3))
 
@@ -267,7 +277,7 @@ def test_own_losses_keep_their_replicas(compare, criterion):
 
 @pytest.mark.parametrize(
     "criterion",
-    [root, spread, faint, own_targets, own_mask, stacked, in_place, mean_and_sum, ctc],
+    [root, spread, faint, own_targets, own_mask, stacked, in_place, mean_and_sum, mean_by_items, recomputed, ctc],
 )
 def test_loss_that_the_lanes_cannot_make_runs_once(compare, criterion):
     compare(Tagger(criterion), tagged_rows(), runs_once=True)

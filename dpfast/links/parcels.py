@@ -139,7 +139,7 @@ def _plan_move(
     return manifest.plan(trips, ends_on)
 
 
-_moves = Planned(_plan_move)
+_moves = Planned(_plan_move, capacity=1024)  # one for each shape that a call which runs once pools
 _started_moves = Planned(_plan_move, capacity=1024)  # two for each round of an optimizer's step
 
 

@@ -198,7 +198,7 @@ class ShardedState(MutableMapping[Any, Any]):
 
     @recovering
     def _join(self, param: Tensor) -> None:
-        with torch.inference_mode(False), torch.no_grad(), one_at_a_time:
+        with _torch.inference_mode(False), torch.no_grad(), one_at_a_time:
             if self.is_joined(param):  # by another thread
                 return
             for other in filter(self._can_go_back, self._recent):  # or a loop over all would fill their device

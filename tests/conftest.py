@@ -115,6 +115,14 @@ def _seeded_and_free_of_races(request):
     assert not trace.races, "\n".join(["the race checker found:", *trace.races])
 
 
+@pytest.fixture(autouse=True)
+def _leaves_gradients_on():
+    """Or else the later tests would compare no gradients, and pass."""
+    yield
+    assert torch.is_grad_enabled()
+    assert not torch.is_inference_mode_enabled()
+
+
 @pytest.fixture(params=["cuda", "torch"])
 def backend(request):
     """Run a test on the CUDA kernels and on the fallback."""

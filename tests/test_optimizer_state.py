@@ -145,7 +145,7 @@ def test_a_loop_over_the_state_does_not_pile_it_up():
 
 def thread_state():
     own = [torch.cuda.current_device(), *map(torch.cuda.current_stream, lanes(3))] if HOME.type == "cuda" else []
-    return torch.is_grad_enabled(), own
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), own
 
 
 def interrupted(action, point):
@@ -160,11 +160,11 @@ def interrupted(action, point):
         sys.settrace(interrupt)
         action()
     except KeyboardInterrupt:
-        return True
+        pass
     finally:
         sys.settrace(None)
-        assert thread_state() == before
-    return False
+    assert thread_state() == before  # now that the error's frames are freed
+    return next(entries) > point
 
 
 def assert_resumes_as_it_goes_on(optimizer):

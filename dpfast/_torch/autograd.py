@@ -51,6 +51,16 @@ def in_function_forward() -> bool:
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+@private(
+    "torch._C._InferenceMode",
+    otherwise=lambda enabled=True: torch.inference_mode(enabled),
+    without="Ctrl-C may leave the thread in inference mode",
+)
+def inference_mode(enabled: bool = True) -> Any:
+    """Torch's own starts and ends in Python. If Ctrl-C skips its end, the old mode comes back when it is freed."""
+    return _C._InferenceMode(enabled)
+
+
 def in_transform() -> bool:
     """Whether `torch.func` or forward-mode AD is active."""
     return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
@@ -100,14 +110,19 @@ def torch_modes() -> tuple[list[Any], list[Any]]:
 @contextlib.contextmanager
 def pushed_modes(functions: Sequence[Any], dispatches: Sequence[Any]) -> Iterator[None]:
     """Put another thread's modes on this one, without running their `__enter__` a second time."""
-    with contextlib.ExitStack() as stack:
+    # Ctrl-C may come after any push, so the stacks themselves say how much to pop.
+    below, under = _C._len_torch_function_stack(), _C._len_torch_dispatch_stack()
+    try:
         for mode in functions:
             _C._push_on_torch_function_stack(mode)
-            stack.callback(_C._pop_torch_function_stack)
         for mode in dispatches:
             _C._push_on_torch_dispatch_stack(mode)
-            stack.callback(_C._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
         yield
+    finally:
+        for mode in reversed(dispatches[: max(0, _C._len_torch_dispatch_stack() - under)]):
+            _C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
+        for _ in functions[: max(0, _C._len_torch_function_stack() - below)]:
+            _C._pop_torch_function_stack()
 
 
 @private("torch.autograd.profiler._is_profiler_enabled", otherwise=lambda: True, without=SLOWER)
@@ -154,7 +169,7 @@ def _bare_backward(leaves: tuple[Tensor, ...], grads: tuple[Tensor, ...]) -> Non
 
 def visit_autograd_threads(indices: Sequence[int]) -> None:
     """Return once each GPU's autograd thread has finished what it was doing, and has then run some Python."""
-    with torch.inference_mode(False):
+    with inference_mode(False):
         leaves = tuple(torch.empty(0, device=torch.device("cuda", index), requires_grad=True) for index in indices)
         for leaf in leaves:
             leaf.register_hook(lambda grad: None)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import forks
-from .autograd import backward_id
+from .autograd import backward_id, inference_mode
 from .fallback import ONE_DEVICE, Feature, private
 
 _T = TypeVar("_T", bound=Tensor)
@@ -246,5 +246,5 @@ def like_inference(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _inference_mode(enabled: bool) -> Iterator[None]:
-    with torch.inference_mode(enabled), torch.no_grad():
+    with inference_mode(enabled), torch.no_grad():
         yield

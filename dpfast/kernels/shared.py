@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .. import _torch
+
 # A fingerprint is the sum, modulo 2**64, of mix(word[i] + i * HASH_STEP + length * HASH_LENGTH) over the tensor's
 # little-endian 8-byte words, the last padded with zeros. `mix` is SplitMix64's finaliser: a bijection, so a change
 # within one word always shows, and non-linear, so changes in several do not cancel. A sum can be taken in any order.
@@ -52,7 +54,7 @@ def copy_lazy_pairs(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> tup
             plain_targets.append(target)
             plain_sources.append(source)
         else:
-            with torch.inference_mode():
+            with _torch.inference_mode():
                 target.data.copy_(source)
     return plain_targets, plain_sources
 

@@ -34,11 +34,11 @@ class _Layout(NamedTuple):
 
 
 # Here and below, inference mode permits writing to inference tensors, and `.data` leaves version counters alone.
-@torch.inference_mode()
 def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], overlap: bool) -> None:
     require_alike(targets, sources)
-    for target, source in zip(targets, sources, strict=True):
-        target.data.copy_(source)
+    with _torch.inference_mode():
+        for target, source in zip(targets, sources, strict=True):
+            target.data.copy_(source)
 
 
 def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool, reverse: bool = False) -> None:
@@ -46,7 +46,7 @@ def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overla
     layouts, end = _layout(*(tuple(map(getter, tensors)) for getter in _FORM), tuple(offsets), start)
     if end > flat.nbytes or min(offsets) < 0:
         require_inside(flat, tensors, offsets)
-    with torch.inference_mode():
+    with _torch.inference_mode():
         for slots, pieces in _pairs(flat, tensors, offsets, layouts):
             _torch.copy_each(*((list(map(_data, pieces)), slots) if reverse else (slots, pieces)))
 
@@ -55,8 +55,12 @@ def unpack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], over
     pack(flat, tensors, offsets, overlap, reverse=True)
 
 
-@torch.inference_mode()
 def sum_into(out: Tensor, sources: Sequence[Tensor], overlap: bool) -> None:
+    with _torch.inference_mode():
+        _sum_into(out, sources)
+
+
+def _sum_into(out: Tensor, sources: Sequence[Tensor]) -> None:
     wide = torch.promote_types(out.dtype, torch.float32)
     if len(sources) == 2 and all(source.dtype is out.dtype and source.shape == out.shape for source in sources):
         torch.add(*sources, out=out.data)  # which adds 16-bit floats in float32, and rounds once

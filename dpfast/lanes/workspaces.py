@@ -101,7 +101,7 @@ def _take(device: torch.device, unseen: bool = False) -> None:
 
 
 def _on_autograds_thread(device: torch.device, function: Callable[[torch.device], None]) -> None:
-    with torch.inference_mode(False), torch.enable_grad():
+    with _torch.inference_mode(False), torch.enable_grad():
         leaf = torch.empty(0, device=device, requires_grad=True)
         end = leaf.view(0)
         end.register_hook(lambda _: function(device))

@@ -45,7 +45,7 @@ class Interpreter:
     def run(self) -> None:
         device = _torch.current_device() if any(self._queues) else None
         try:
-            with torch.inference_mode():  # which may write to any tensor
+            with _torch.inference_mode():  # which may write to any tensor
                 for queue, action in self._schedule.steps:
                     _STEPS[type(action)](self, self._queues[queue], *action)
         finally:

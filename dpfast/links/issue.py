@@ -63,7 +63,7 @@ def _extension_for(queues: Sequence[Queue]) -> ModuleType | None:
 @functools.cache
 def _pinned(device: torch.device) -> Tensor:
     """Never freed: torch's allocator does not hear of the extension's copies, and would hand it out too soon."""
-    with torch.inference_mode(False):
+    with _torch.inference_mode(False):
         return staging(byte_spec(PINNED_BYTES))
 
 

@@ -88,6 +88,14 @@ def test_canary_in_function_forward():
     assert seen == [True, False, False]
 
 
+def test_canary_inference_mode():
+    with _torch.inference_mode():
+        assert torch.ones(1).is_inference()
+        with _torch.inference_mode(False):
+            assert torch.is_grad_enabled()
+    assert not torch.is_inference_mode_enabled()
+
+
 def test_canary_is_profiling():
     with torch.autograd.profiler.profile():
         assert _torch.is_profiling()

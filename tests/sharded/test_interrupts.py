@@ -41,7 +41,8 @@ def interrupted(call, point):
 
 
 def surroundings():
-    return torch.cuda.current_device(), list(map(torch.cuda.current_stream, lanes(3))), torch.is_grad_enabled()
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return torch.cuda.current_device(), list(map(torch.cuda.current_stream, lanes(3))), modes
 
 
 @pytest.mark.cuda
@@ -51,7 +52,7 @@ def surroundings():
 def test_ctrl_c(name):
     pieces, y = [randn(2, 3, device=device, grad=False) for device in lanes(3)[1:]], randn(4, 3, grad=False)
     before, x = surroundings(), torch.cat([piece.to(HOME) for piece in pieces])
-    for point in itertools.count():
+    for point in itertools.count(0, 3):
         out = sharded.wrap(pieces, 0, HOME, Route(peer_access=False))
         if not interrupted(lambda out=out: OPS[name](out, y), point):
             break

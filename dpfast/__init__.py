@@ -1,6 +1,7 @@
 """A fast drop-in replacement for `torch.nn.DataParallel`."""
 
 from . import distributed, integrations
+from .call.diagnosis import diagnose
 from .checking import Check, check
 from .datatypes import register_type
 from .errors import DpfastWarning
@@ -29,6 +30,7 @@ __all__ = [
     "check",
     "current_lane",
     "data_parallel",
+    "diagnose",
     "distributed",
     "gather",
     "integrations",

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..call.recovery import is_out_of_memory
+from ..call.diagnosis import is_out_of_memory
 from ..errors import free_frames
 from .outcome import Difference, Outcome
 from .precision import finer_trials
@@ -44,10 +44,11 @@ def compare(trial: Trial, way: Way) -> Comparison:
 
 def settle(trial: Trial, way: Way, outcome: Outcome) -> Comparison:
     """`outcome` is that of `way`."""
-    if trial.faults(outcome) and outcome.error is None and not trial.is_repeatable():
-        if not trial.draws or not (calm := trial.varied(evaluates=True)).is_repeatable():
+    if _is_chance(trial, way, outcome):
+        calm = trial.varied(evaluates=True) if trial.draws else None
+        if calm is None or _is_chance(calm, way, again := calm.run(way)):
             return Comparison(trial, outcome, trial.differences(outcome), is_repeatable=False)
-        trial, outcome = calm, calm.run(way)
+        trial, outcome = calm, again
     return _unrounded(trial, way, outcome)
 
 
@@ -64,6 +65,10 @@ def find_mend(trial: Trial, tried: Way) -> Mend | None:
                 raise
             free_frames(error)
     return None
+
+
+def _is_chance(trial: Trial, way: Way, outcome: Outcome) -> bool:
+    return bool(trial.faults(outcome)) and outcome.error is None and not trial.is_repeatable(way, outcome)
 
 
 def _candidates(trial: Trial) -> Iterator[Mapping[str, Any]]:

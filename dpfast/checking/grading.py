@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..call.recovery import is_out_of_memory
+from ..call.diagnosis import is_out_of_memory
 from ..errors import free_frames
 from ..options import Options
 from .comparison import Comparison, Mend, compare, find_mend, settle

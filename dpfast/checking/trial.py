@@ -18,10 +18,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch, sharded, tree
 from .._torch.noise import constant_noise
+from ..call.diagnosis import is_out_of_memory
 from ..call.explain import line_of
 from ..call.history import History
 from ..call.pipeline import Pipeline
-from ..call.recovery import is_out_of_memory
 from ..devices import CPU
 from ..errors import DpfastWarning, free_frames
 from ..findings import FindingLog
@@ -112,10 +112,19 @@ class Trial:
     def faults(self, outcome: Outcome) -> list[Difference]:
         return [difference for difference in self.differences(outcome) if difference.words]
 
-    def is_repeatable(self) -> bool:
-        """Whether one device gives the same again, from other random numbers."""
+    def is_repeatable(self, way: Way, outcome: Outcome) -> bool:
+        """Whether one device gives the same again, from other random numbers. `outcome` is that of `way`.
+
+        A split by other code is tried again too, since its threads may escape what holds the numbers constant.
+        """
         with self._random_state_kept():
-            return not any(self.faults(self._run(None)) for _ in range(3 if self.draws else 1))
+            if any(self.faults(self._run(None)) for _ in range(3 if self.draws else 1)):
+                return False
+            if isinstance(way, Mapping) or not self.draws:
+                return True
+            return not any(
+                own.words for own in differences(self._run(way), outcome, self.tolerance) if own.kind == "output"
+            )
 
     def _find_expected(self) -> None:
         """Only a first run shows whether the module draws random numbers, and whether it keeps scratch."""

@@ -79,7 +79,7 @@ def as_tensor(leaf: Any) -> Tensor | None:
 
 
 def named_outputs(output: Any, expected: Mapping[str, Tensor] | None, root: Path = OUTPUT) -> dict[str, Tensor]:
-    """The leaves of an output by name. Given the bare module's, one number a lane stands for their mean or sum."""
+    """An output's leaves by name. Given the bare module's, one number a lane stands for their mean, sum or extreme."""
     named: dict[str, Tensor] = {}
     seen: set[Node] = set()
 
@@ -103,5 +103,13 @@ def named_outputs(output: Any, expected: Mapping[str, Tensor] | None, root: Path
 
 
 def _nearest(by_lane: Tensor, wanted: Tensor) -> Tensor:
-    choices = (wide(by_lane).mean(), by_lane.sum())
-    return min(choices, key=lambda choice: abs(choice.item() - wanted.item())).reshape(wanted.shape)
+    """An extreme stands for them only if it is clearly meant: the entries of a mean may all be nearly equal."""
+
+    def miss(choice: Tensor) -> float:
+        return abs(choice.item() - wanted.item())
+
+    best = min(wide(by_lane).mean(), by_lane.sum(), key=miss)
+    if not by_lane.is_complex() and miss(best) > 1e-2 * abs(wanted.item()):
+        extreme = min(by_lane.max(), by_lane.min(), key=miss)
+        best = extreme if miss(extreme) < 1e-3 * miss(best) else best
+    return best.reshape(wanted.shape)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..call.diagnosis import is_out_of_memory
 from ..checking.trial import FEW
 from ..links import Route, place
 
@@ -55,6 +56,7 @@ class Followed(Tensor):
         return tensor
 
     @classmethod
+    @_torch.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         arguments = tuple(args), kwargs or {}
         followed = [leaf for leaf in _leaves(arguments) if type(leaf) is Followed]
@@ -63,7 +65,12 @@ class Followed(Tensor):
             with _torch.no_functions():
                 return func(*args, **kwargs or {})
         if func in (Tensor.backward, torch.autograd.backward):
-            func(*plain[0], **plain[1])
+            try:
+                func(*plain[0], **plain[1])
+            except RuntimeError as error:  # the split may be to blame, as for a backward from several losses
+                if not is_out_of_memory(error):
+                    _report(func, *arguments)
+                raise
             return _report(func, *arguments)
         depth = 1 + max(own.origin.depth for own in followed)
         is_small = all(leaf.numel() <= FEW for leaf in _leaves(plain) if isinstance(leaf, Tensor))

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import textwrap
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _torch
 from ..call.advice import MIB
+from ..call.diagnosis import diagnose
 from ..report import describe
 from ..wrapper import FastDataParallel
 from .program import Program, UsageError
@@ -54,6 +56,10 @@ def run(program: Program, undo: contextlib.ExitStack) -> int:
         on_sigterm(summary, until_summary)
         try:
             program.run(undo)
+        except Exception as error:
+            # A wrapper may be gone by now, and its history is all that the diagnosis reads.
+            diagnose(error, [SimpleNamespace(_history=entry.history) for entry in roster.entries if entry.history])
+            raise
         finally:
             if not isinstance(sys.exc_info()[1], UsageError):
                 summary()

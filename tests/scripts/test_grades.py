@@ -82,6 +82,7 @@ WRONG = {
 
 
 @pytest.mark.parametrize("code", SOUND.values(), ids=SOUND)
+@pytest.mark.long
 def test_a_loss_that_combines_the_gpus_numbers_rightly_passes(check, code):
     result = check(code)
     assert (result.status, result.grades) == (0, ["ok"]), result.err
@@ -98,16 +99,26 @@ def test_a_loss_that_does_not_fails_and_its_mend_passes(check, code, words):
 
 
 @SEVERAL
+@pytest.mark.long
 def test_backward_with_one_gradient_for_each_gpu_is_a_sum(check):
     assert check("wrap(Tagger())(words, tags)[0].backward(torch.ones(4).to(device))").grades == ["WRONG"]
 
 
+@SEVERAL
+@pytest.mark.long
+def test_backward_from_one_loss_for_each_gpu_is_blamed_on_the_split(check):
+    result = check(tagger("return l"))
+    assert (result.status, result.grades, result.flags) == (2, ["CRASHES"], ["--option", "whole_batch=True"])
+
+
+@pytest.mark.long
 def test_a_loss_that_cannot_be_followed_is_named(check):
     result = check(tagger("return torch.utils.checkpoint.checkpoint(torch.mean, l, use_reentrant=True)"))
     assert result.status == 0, result.err
     assert "how the script's loss combines the GPUs' numbers" in result.gaps
 
 
+@pytest.mark.long
 def test_the_script_sees_its_loss_as_a_plain_tensor(check, command, script):
     uses = "print(l, f'{l.mean():.3f}', l.tolist(), n.shape, l.detach().cpu().numpy(), copy.deepcopy(n), l[None].T)"
     code = "import copy\n" + tagger(f"{uses}; return l.mean()", steps=2)
@@ -131,6 +142,7 @@ def test_batchnorm_is_graded_with_its_gap_at_the_real_shard_and_may_be_allowed(c
     assert (allowed.status, allowed.grades, allowed.flags) == (0, ["BATCHNORM"], [])
 
 
+@pytest.mark.long
 def test_allowing_batchnorm_hides_no_other_fault(check):
     code = f"{NORMALISED}net.append(nn.Softmax(0)); model = wrap(net); train(model, lambda: model(images)[0, 0])"
     result = check(code, "--allow=batchnorm")
@@ -138,6 +150,7 @@ def test_allowing_batchnorm_hides_no_other_fault(check):
     assert "dpfast run mends this." in result.err
 
 
+@pytest.mark.long
 def test_batchnorm_on_one_row_crashes_even_if_it_is_allowed(check):
     result = check("wrap(nn.BatchNorm1d(4))(x[:4])", "--allow", "batchnorm")
     assert result.grades == ["CRASHES"], result.err
@@ -152,6 +165,7 @@ PINNED = {
 
 @SEVERAL
 @pytest.mark.parametrize("tensor", PINNED.values(), ids=PINNED)
+@pytest.mark.long
 def test_a_tensor_that_is_pinned_to_one_gpu_crashes_or_is_said_to_be_unseen(check, tensor):
     code = f"""class Net(nn.Linear):
     def forward(self, x): return super().forward(x + {tensor})
@@ -166,6 +180,7 @@ model = wrap(net); train(model, lambda: model(x).mean())
     assert (alone.status, "a tensor that forward pins to one would not show" in alone.gaps) == (0, True)
 
 
+@pytest.mark.long
 def test_a_crash_in_validation(check):
     result = check("""class Net(nn.Linear):
     def forward(self, x):
@@ -176,12 +191,14 @@ with torch.no_grad(): model.eval()(torch.arange(1.0, 9)[:, None].expand(8, 4).to
     assert (result.status, result.grades) == (1, ["ok", "CRASHES"]), result.err
 
 
+@pytest.mark.long
 def test_a_module_that_never_repeats_itself_gets_no_grade(check):
     forward = "lambda x: x + torch.tensor(list(os.urandom(4))).to(x)"
     result = check(f"import os\nnet = nn.Identity(); net.forward = {forward}\nwrap(net)(x)")
     assert (result.status, result.grades) == (2, ["unchecked"])
 
 
+@pytest.mark.long
 def test_noise_is_held_constant_in_torchs_own_threads(check):
     result = check("""class Net(nn.Linear):
     def forward(self, x): return F.dropout(super().forward(x)) + torch.randn_like(x)
@@ -190,6 +207,15 @@ wrap(Net(4, 4))(x)
     assert (result.status, "training only" in result.gaps) == (0, False), result.err
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.long
+def test_noise_that_escapes_in_torchs_own_threads_is_no_alarm(check):
+    result = check("m = wrap(torch.jit.script(nn.Sequential(nn.Dropout()))); m(x); assert m.module(x).eq(0).any()")
+    assert result.status == 0, result.err
+
+
+@pytest.mark.long
 def test_a_check_costs_at_most_ten_steps_and_leaves_the_script_its_weights(check, command, script):
     code = """import os
 class Net(Tagger):

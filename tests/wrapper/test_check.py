@@ -111,6 +111,10 @@ def test_sound_modules_pass_in_float32(forward):
     assert result.ok, result
 
 
+def test_one_extreme_for_each_lane_passes():
+    assert dpfast.check(wrap(Function(lambda self, x: self.net(x).max(), net=linear()), legacy=True), randn(8, 4)).ok
+
+
 def test_canary_constant_noise():
     x = torch.ones(3, device=HOME)
     with constant_noise():

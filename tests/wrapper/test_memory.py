@@ -98,7 +98,6 @@ def test_optimizer_state_is_named_and_the_advice_works():
     assert held(text, "optimizer state") > 48
     assert "--option shard_optimizer=True" in text
     assert "micro_batch" not in text
-    del model
     gc.collect()
     with dpfast.patch(shard_optimizer=True):
         train(nn.DataParallel(module, [0, 1, 2, 3]))

@@ -33,6 +33,7 @@ _PLACES = {  # by the start of a module's name, the most telling first
 }
 _LOSS_COPIES = 3  # of an output: itself, what the loss makes of it, and a gradient
 _WORTH = 0.1  # of what the process holds: a cure that frees less is none
+_SCRATCH = 1 / 3  # of the weights and gradients: workspaces and sums on their way take as much, whatever the rows
 _CRAMPED = 0.75  # of the room that the wrapper's GPUs have on average
 
 
@@ -145,6 +146,8 @@ def _cure(card: _Card, history: History, place: str) -> str:
     if is_step and may_spread:
         return spread
     by_rows = 0 if is_step else card.activations + card.wanted * (not card.is_for_weights)
+    if card.is_for_weights and by_rows < _SCRATCH * (card.weights + card.gradients):
+        by_rows = 0
     rooms = [_memory(device)[0] + torch.cuda.memory_reserved(device) for device in devices]
     if by_rows and card.total - card.foreign < _CRAMPED * sum(rooms) / len(rooms):
         if options.balance == "memory":

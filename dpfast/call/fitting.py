@@ -106,6 +106,8 @@ class Fitter:
             finally:
                 _current.reset(token)
                 attempt.close()
+            if attempt.has_run:  # or else smaller blocks would be cut from its larger ones
+                torch.cuda.empty_cache()
             attempt = following
 
     def _finish(self, attempt: _Try, options: Options, output: Any) -> Any:
@@ -161,6 +163,7 @@ class _Try:
         self._fitter: Any = fitter
         self.root, self.rows = root, rows
         self.task: Task | None = None
+        self.has_run = False
         self.is_chosen = before is not None  # or else `rows` is just what the last call had
         self.is_measured = before is not None and before.is_measured
         self.losses: dict[tuple[Any, ...], Pool | None] = {}
@@ -183,7 +186,7 @@ class _Try:
                 raise _RefitError
         if self.is_measured:
             self._prepare(task, is_first=self.task is None)
-        self.task = task
+        self.task, self.has_run = task, True
         if not (self.is_measured or self.rows):
             return task
         return _GaugedTask(
@@ -204,7 +207,10 @@ class _Try:
 
     def _prepare(self, task: Task, is_first: bool) -> None:
         """Note what is allocated, and keep what the guard would not put back."""
-        self._blocks = _blocks()
+        segments = _segments()
+        self._blocks = _blocks(segments)
+        pooled = [own for own in segments if any(own["segment_pool_id"]) and not own["active_size"]]
+        self._stranded = [(own["device"], own["total_size"]) for own in pooled]  # kept for some CUDA graph
         self._allowed.clear()
         trained = [own.nbytes for own in task.snapshot.tensors if own.requires_grad and _torch.is_strided(own)]
         self._gradients, self._largest = sum(trained), max(trained, default=0)
@@ -256,6 +262,7 @@ class _Try:
         device, plan, now = lane.device, self.task.plan, _Level.of(lane.device)
         free, total = torch.cuda.mem_get_info(device)
         capacity = _USABLE * min(free + now.reserved, total * torch.cuda.get_per_process_memory_fraction(device))
+        capacity -= sum(size for index, size in self._stranded if index == device.index)
         self._capacities[device] = capacity
         kept, room = max(now.allocated - before.allocated, 1), max(capacity - before.allocated - now.scraps, 0)
         passing = now.peak - now.allocated if now.peak > before.peak else 0
@@ -270,7 +277,8 @@ class _Try:
         budget = max(room - fixed, _LEAST * room) / sum(other.device == device for other in plan.lanes)
         largest = kept
         if kept + _COPIES * largest > budget or self.rows:
-            new = (size for (index, _, size) in _blocks() - self._blocks if index == device.index and size <= kept)
+            blocks = _blocks(_segments()) - self._blocks
+            new = (size for index, _, size in blocks if index == device.index and size <= kept)
             largest = max(new, default=kept // 4)
         return lane.size * budget / (kept + max(passing, _COPIES * largest))
 
@@ -304,13 +312,16 @@ class _Try:
         self._blocks = set()
 
 
-def _blocks() -> set[tuple[int, int, int]]:
-    """The device, address and size of each allocation. Only torch's own allocator tells."""
-    if torch.cuda.get_allocator_backend() != "native":
-        return set()
+def _segments() -> list[dict[str, Any]]:
+    """Only torch's own allocator lists them."""
+    return torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else []
+
+
+def _blocks(segments: list[dict[str, Any]]) -> set[tuple[int, int, int]]:
+    """The device, address and size of each allocation."""
     return {
         (segment["device"], block["address"], block["size"])
-        for segment in torch.cuda.memory_snapshot()
+        for segment in segments
         for block in segment["blocks"]
         if block["state"] == "active_allocated"
     }

@@ -20,7 +20,7 @@ from dpfast.links import streams
 from dpfast.runners.graphs import recorder, segments, shelf
 from tests import machine, vgpu
 from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
-from tests.wrapper.replays import OnReplicas, assert_trains_alike, one_warning, replays, strict
+from tests.wrapper.replays import assert_trains_alike, one_warning, replays, strict
 
 pytestmark = pytest.mark.cuda
 
@@ -203,8 +203,7 @@ def test_a_gru_with_dropout_is_replayed(autocast):
         with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
             return model(torch.randn(4, 3, 4))[0].float().square().sum()
 
-    gru = nn.GRU(4, 4, 2, batch_first=True, dropout=0.3, device=HOME)
-    assert_trains_alike(OnReplicas(lambda self, x: self.gru(x), gru=gru), loss_of)
+    assert_trains_alike(nn.GRU(4, 4, 2, batch_first=True, dropout=0.3, device=HOME), loss_of)
 
 
 @pytest.mark.filterwarnings("ignore:RNN module weights")

@@ -50,7 +50,9 @@ def site_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], base: types.
     if frame is None:
         return func, *flags
     code, at = frame.f_code, frame.f_lasti
-    if _PRECALL and code.co_code[at] == _PRECALL:
+    while not code.co_code[at]:  # a call of a Python function is made from the last of its inline caches
+        at -= 2
+    if code.co_code[at] == _PRECALL:
         at += 4
     return func, code.co_filename, frame.f_lineno, at, *flags
 

@@ -363,3 +363,11 @@ def test_the_names_of_many_writes_cost_few_walks(monkeypatch):
     model(randn(4, 4))
     assert len(walks) < 30
     assert "0.hidden" in why_once(model)
+
+
+def test_a_forward_that_takes_a_length_keeps_its_proof():
+    model = wrap(Function(lambda _, x: x * torch.ones(len(x), 1, device=x.device)))
+    for length in range(6, 20):
+        model(randn(8, length))
+    (proof,) = model._pipeline._proofs._by_kind.values()
+    assert proof.watches == 1

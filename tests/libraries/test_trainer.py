@@ -22,6 +22,7 @@ from dpfast.integrations import use_in_trainer
 from tests import machine, vgpu
 from tests.libraries import models
 from tests.libraries.models import class_label, token_labels
+from tests.wrapper import replays  # noqa: F401 - it keeps the virtual GPUs' kernels, which are Python, out of a trace
 
 LANES = machine.lanes(4)
 
@@ -425,7 +426,8 @@ def test_model_init_and_best_model(make):
 
 @pytest.mark.cuda
 def test_graphs(compare):
-    compare(models.bert(), models.rows(50, class_label), options={"graphs": True})
+    trainer = compare(models.bert(), models.rows(50, class_label), options={"graphs": True})
+    assert trainer.model_wrapped.report().replayed
 
 
 def test_sharded_optimizer(make, tmp_path):
@@ -574,6 +576,7 @@ def test_check_command_sees_the_trainers_model(make, capsys, tmp_path):
     assert (status, capsys.readouterr().err.count("ok: GPT2LMHeadModel.forward")) == (0, 1)
 
 
+@pytest.mark.long
 def test_importing_does_not_import_transformers():
     code = "import sys, dpfast.integrations, dpfast.distributed; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

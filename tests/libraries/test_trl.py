@@ -43,13 +43,18 @@ def compare(kind, config, columns, folder, model=None, devices=LANES, runs_once=
 
 @pytest.mark.parametrize(
     "settings",
-    [{"gradient_accumulation_steps": 2}, {"label_smoothing_factor": 0.1}, {"extra": LORA}],
+    [
+        {"gradient_accumulation_steps": 2},
+        pytest.param({"label_smoothing_factor": 0.1}, marks=pytest.mark.long),
+        pytest.param({"extra": LORA}, marks=pytest.mark.long),
+    ],
     ids=["accumulated", "through the logits", "lora"],
 )
 def test_sft(tmp_path, settings):
     compare("SFTTrainer", trl.SFTConfig, {"text": models.texts(19)}, tmp_path, **settings)
 
 
+@pytest.mark.long
 def test_sft_with_a_routers_balancing_loss(tmp_path):
     settings = {"use_cpu": True, "gradient_checkpointing": False}  # the virtual GPUs cannot count integers with histc
     columns = {"text": models.texts(19)}
@@ -65,6 +70,7 @@ def test_dpo_splits_the_reference_too(tmp_path):
     assert all(trainer.ref_model.report().rows)
 
 
+@pytest.mark.long
 def test_dpo_with_lora(tmp_path):
     compare("DPOTrainer", trl.DPOConfig, preferences(), tmp_path, extra=LORA)
 

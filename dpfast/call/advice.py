@@ -9,7 +9,8 @@ from .. import kernels
 from ..findings import Finding
 from ..options import Options
 from ..plan import Plan
-from .history import Figures, History, Kind
+from .diagnosis import optimizer_bytes
+from .history import Figures, History
 
 MIB = 1 << 20
 _WARM_FROM = 3  # calls; the median of fewer may be the first, which loads kernels and fills caches
@@ -20,21 +21,23 @@ def advise(history: History, peaks: Sequence[int], route: str, backend: str) -> 
     plan = calls[-1].plan
     if "idle" not in history.findings:
         yield from _idle_lanes(plan, options)
-    if len(calls) >= _WARM_FROM:
+    if len(calls) >= _WARM_FROM and 2 * sum(history.ran_once.values()) < history.calls:  # or there are no lanes to time
         yield from _waiting(calls, options)
-    yield from _pile_up(peaks, kind, calls[-1].gathered_bytes, history)
+    yield from _pile_up(peaks, calls[-1].gathered_bytes, history)
     smallest = min(shard.size for shard in plan.shards)
-    if kind.normalises and not options.sync_batchnorm and len(plan.shards) > 1 and smallest < 8:
+    pools = options.sync_batchnorm or "forward" in options.whole_batch
+    if kind.normalises and not pools and len(plan.shards) > 1 and smallest < 8:
+        conflict = next((f" in place of {name}" for name in ("micro_batch", "graphs") if getattr(options, name)), "")
         yield Finding(
             f"BatchNorm takes its statistics from as few as {smallest} of the {plan.rows} rows.",
-            "Pass sync_batchnorm=True to use all.",
+            f"Pass sync_batchnorm=True{conflict} to use all.",
         )
     if route in ("host", "mixed") and options.peer_access:
         yield Finding(
             "Some GPUs have no working peer access, so data crosses PCIe twice.",
             "python -m dpfast doctor shows each link.",
         )
-    if backend == "torch" and options.home.type == "cuda":
+    if backend == "torch" and len({lane.device for lane in plan.lanes}) > 1:
         yield Finding(
             f"The fused kernels are not in use: {kernels.describe()}",
             "Install with nvcc on the PATH, or install Triton.",
@@ -60,11 +63,17 @@ def _waiting(calls: Sequence[Figures], options: Options) -> Iterator[Finding]:
     """Lanes that wait for a slower one, or for Python."""
     lanes = list(zip(*(call.watches for call in calls), strict=False))
     times = [statistics.median_low(watch.seconds() for watch in lane) for lane in lanes]
-    if max(times) > 1.5 * min(times) and max(times) > 0.005 and options.balance != "speed":
-        slowest = lanes[times.index(max(times))][0].lane.device
+    rows, devices = [lane[0].lane.size for lane in lanes], {lane[0].lane.device for lane in lanes}
+    slowest, quickest = times.index(max(times)), times.index(min(times))
+    is_own = len(devices) == len(lanes) or options.home.type == "cpu"  # lanes that share a GPU wait for each other
+    if max(times) > 1.5 * min(times) and max(times) > 0.005 and options.balance != "speed" and is_own:
+        is_cut = options.balance == "chunk" and rows[slowest] > rows[quickest] + 1
         yield Finding(
-            f"{slowest} takes {max(times) / max(min(times), 1e-9):.1f} times as long as the quickest lane.",
-            'If the cards differ, pass balance="speed"; if the samples do, pass cost=.',
+            f"{lanes[slowest][0].lane.device} takes {max(times) / max(min(times), 1e-9):.1f} times as long as the "
+            "quickest lane.",
+            'It has more rows: pass balance="even".'
+            if is_cut
+            else 'If the cards differ, pass balance="speed". If the samples do, give cost a function.',
         )
     host = max(statistics.median_low(watch.host_seconds for watch in lane) for lane in lanes)
     replayable = not (options.graphs or options.micro_batch or options.sync_batchnorm or options.whole_batch)
@@ -75,20 +84,23 @@ def _waiting(calls: Sequence[Figures], options: Options) -> Iterator[Finding]:
         )
 
 
-def _pile_up(peaks: Sequence[int], kind: Kind, gathered_bytes: int, history: History) -> Iterator[Finding]:
+def _pile_up(peaks: Sequence[int], gathered_bytes: int, history: History) -> Iterator[Finding]:
     """Names only the causes that are large enough to matter."""
     options = history.options
     others = [peak for peak, device in zip(peaks, options.devices, strict=True) if device != options.home]
     if not others or peaks[0] <= 1.5 * max(others) + 8 * MIB:
         return
-    fixes, state = [], 2 * kind.trained_bytes
+    fixes, state = [], optimizer_bytes(options.home)
     if options.output_device == options.home and "join" in history.findings:
         fixes.append("Outputs are joined there: another finding names the op that needs them whole.")
-    if options.output_device == options.home and gathered_bytes >= 4 * MIB:
+    if options.output_device == options.home and gathered_bytes >= 4 * MIB and options.outputs != "sharded":
         fixes.append(f'{gathered_bytes / MIB:.0f} MiB of outputs are gathered there: pass outputs="sharded".')
     if 4 * state >= peaks[0] - max(others):
-        fixes.append(f"Adam would keep {state / MIB:.0f} MiB of state there, which dpfast.ShardedOptimizer spreads.")
+        fixes.append(
+            f"The optimizer keeps {state / MIB:.0f} MiB of state there: "
+            "give dpfast run --option shard_optimizer=True, or use dpfast.ShardedOptimizer."
+        )
     yield Finding(
         f"{options.home} peaks at {peaks[0] / MIB:.0f} MiB, the others at {max(others) / MIB:.0f} or less.",
-        " ".join(fixes) or "The cause is not known. balance= can give that GPU fewer rows.",
+        " ".join(fixes) or 'The cause is not known. balance="memory" gives a fuller GPU fewer rows.',
     )

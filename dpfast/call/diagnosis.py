@@ -105,6 +105,13 @@ def diagnose(error: BaseException, wrappers: Iterable[Any]) -> None:
     annotate(error, f"{_OPENING}{card.device} ran out of memory in {place}. {card} {_cure(card, history, place)}")
 
 
+def optimizer_bytes(device: torch.device) -> int:
+    """Of the state there that is not spread. It walks all objects."""
+    states = (vars(optimizer).get("state", {}) for optimizer in _live(torch.optim.Optimizer)[0])
+    whole = (state for state in states if not isinstance(state, ShardedState))
+    return _bytes((value for state in whole for value in _state_values(state)), device, set())
+
+
 def _place(modules: list[str]) -> str:
     """From the modules that the error has come through."""
     found = [place for place, starts in _PLACES.items() if any(module.startswith(starts) for module in modules)]

@@ -37,7 +37,6 @@ class Kind:
     recent: collections.deque[Figures] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=_KEPT))
     calls: int = 0
     work: int = 0
-    trained_bytes: int = 0
     normalises: bool = False  # BatchNorm takes statistics from the rows
 
 
@@ -82,10 +81,7 @@ class History:
             kind.recent.append(self.last)
             kind.calls += 1
             kind.work += rows * (1 + trains * _BACKWARD_COST)
-            if kind.calls.bit_count() == 1:  # ever more rarely, since these walk the module
-                kind.trained_bytes = sum(
-                    p.numel() * p.itemsize for p in module.parameters() if trains and p.requires_grad
-                )
+            if kind.calls.bit_count() == 1:  # ever more rarely, since it walks the module
                 kind.normalises = any(isinstance(m, _torch.BatchNorm) and m.training for m in module.modules())
 
     def typical(self) -> tuple[Kind, list[Figures]]:

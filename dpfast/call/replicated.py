@@ -76,7 +76,7 @@ class Replicated:
         layout = None if guard.proof is None or len(results) < 2 else guard.proof.layout
         packed = [leaf.value for leaf in arguments.of(Delivery.PACKED)]
         tensors = TensorJoiner(results, request.joining, record.route, self._findings, layout)
-        joiner = OutputJoiner(tensors, packed, arguments.has_items)
+        joiner = OutputJoiner(tensors, packed, arguments.has_items, len(results) == 1 and not guard.is_exempt)
         return joiner.join([cache.source for cache in arguments.caches]), tensors
 
     def _writes(

@@ -195,12 +195,12 @@ class Arguments:
         return value
 
 
-def numbers_of(arguments: Arguments) -> tuple[int, list[Any]]:
-    """A hash of the arguments' shapes and constants, and the other objects among them, which all lanes share."""
+def numbers_of(arguments: Arguments) -> tuple[int, list[Any], list[Any]]:
+    """A hash of the arguments' shapes, the objects among them, which all lanes share, and their constants."""
     shapes = (leaf.value.shape for leaf in arguments.leaves if isinstance(leaf.value, Tensor))
     values = list(_unslotted(arguments.trees, set()))
-    constants = repr([value for value in values if type(value) in _CONSTANTS])
-    return hash((constants, *shapes)), [value for value in values if type(value) not in _CONSTANTS]
+    constants = [value for value in values if type(value) in _CONSTANTS]
+    return hash((*shapes,)), [value for value in values if type(value) not in _CONSTANTS], constants
 
 
 def _unslotted(members: Sequence[Any], seen: set[int]) -> Iterator[Any]:

@@ -21,9 +21,15 @@ from .tensors import TensorJoiner
 
 
 class OutputJoiner:
-    """Joins one call's output. `has_items` says that an argument was a list of samples."""
+    """Joins one call's output. `has_items` says that an argument was a list of samples.
 
-    def __init__(self, tensors: TensorJoiner, packed_inputs: Sequence[PackedSequence], has_items: bool) -> None:
+    `is_whole` says that one shard had all rows, in a forward that was not written for replicas.
+    """
+
+    def __init__(
+        self, tensors: TensorJoiner, packed_inputs: Sequence[PackedSequence], has_items: bool, is_whole: bool
+    ) -> None:
+        self._is_whole = is_whole and not has_items
         self._tensors, self._options = tensors, tensors.options
         self._packed_inputs, self._has_items = packed_inputs, has_items
         self._seen: dict[tuple[int, ...], Any] = {}  # what stands twice in the output is joined once
@@ -126,7 +132,7 @@ class OutputJoiner:
         if all(value is None for value in values):
             return None
         join = self._tensors.join_of(path, rule, owner)
-        if join is Join.FIRST:
+        if join is Join.FIRST or self._is_whole:
             return first
         rule = "sum" if join is Join.SUM else rule
         if (numpy := sys.modules.get("numpy")) and isinstance(first, numpy.ndarray) and first.ndim:

@@ -104,8 +104,11 @@ class TensorJoiner:
         if first.ndim == 0:
             return self._join_scalars(pieces, path, device)
         dim = join.axis if isinstance(join, Cut) else self.axis(first.shape, path, rule)
-        if isinstance(join, Cut) and join.outer > 1:
-            blocks = [materialized(piece).unflatten(dim, (join.outer, -1)) for piece in pieces]
+        outer = 1
+        if isinstance(join, Cut) and self.layout is not None:
+            outer = self.layout.outer(path, join, first.shape[dim] // max(self.rows[0], 1))
+        if outer > 1:
+            blocks = [materialized(piece).unflatten(dim, (outer, -1)) for piece in pieces]
             return self._later(blocks, dim + 1, device, lambda whole: whole.flatten(dim, dim + 1))
         if first.layout != torch.strided:
             return torch.cat([place(piece, device, self.route) for piece in pieces], dim)

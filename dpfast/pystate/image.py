@@ -8,10 +8,13 @@ keeps a trainer that the module points back to, with its loaders and loggers, ou
 from __future__ import annotations
 
 import collections
+import contextvars
 import functools
 import itertools
 import operator
+import os
 import random
+import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -80,7 +83,7 @@ class Image:
         self._tokens: list[Any] = []
         self._sizes: list[int] = []
         self._token = 0
-        self.flags = 0  # a hash of the truths alone, as of the last `token`
+        self.flags = 0  # as of the last `token`
         self._walk(None)
 
     def token(self, root: nn.Module) -> int:
@@ -102,13 +105,17 @@ class Image:
         # No tensor is kept, so that the user can free it. The constants are, so that no other gets their ids.
         self._sizes, self._ids, self._tokens = sizes, ids, tokens
         self._token = hash((*sizes, *tokens))
-        self.flags = hash(tuple(token for token in tokens if type(token) is bool))
+        self.flags = flags_of(tokens)
         return self._token
 
     def enter(self, code: types.CodeType, space: dict[str, Any]) -> None:
         """Take in what this code can reach, before it runs."""
         names = {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
+        if "getattr" in names and "getattr" not in self._names:  # it may take a name from a setting
+            names.update(token for token in self._tokens if type(token) is str)
         self._mention(names)
+        if space is not vars(os) and not names.isdisjoint(("environ", "getenv")):
+            self.enter(os.getenv.__code__, vars(os))
         known = self._globals.setdefault(id(space), (space, set()))[1]
         if new := {name for name in code.co_names if name not in known}:
             known |= new
@@ -233,6 +240,10 @@ class Image:
             self._function(value)
         elif issubclass(cls, random.Random) or is_generator(value):
             self.generators += [value] * is_generator(value)
+        elif cls is contextvars.ContextVar:
+            self._add(_Named([MISSING], value.get, lambda _, old: value.set(old)), name)
+        elif issubclass(cls, threading.local):  # a lane's thread would find other values
+            self.streams += [name] * (not self._names.isdisjoint(vars(value)))
         elif _package(cls) in _PLUMBING or str(cls.__module__).startswith("torch._dynamo"):
             pass
         elif hasattr(cls, "__next__") or _package(cls) in ("queue", "_queue"):
@@ -292,7 +303,7 @@ class Image:
         self._queue += ((base, "", False) for base in cls.__bases__)
         if not is_platform(cls.__module__) and _package(cls) not in _PLUMBING:
             members = {key: member for key, member in vars(cls).items() if not key.startswith("__")}
-            data = [key for key, member in members.items() if not hasattr(type(member), "__get__")]
+            data = [key for key, member in members.items() if key == "forward" or not hasattr(type(member), "__get__")]
             if data:
                 self._add(_Named(data, functools.partial(_entry, vars(cls)), _class_setter(cls)), cls.__name__, True)
             for key, member in members.items():
@@ -351,11 +362,21 @@ def go_back(moment: Moment) -> Moment:
     return now
 
 
+def flags_of(values: Iterable[Any]) -> int:
+    """A hash of which of these values are false or zero. Further numbers at the end, as in a log, leave it as it is."""
+    return hash(tuple(at for at, value in enumerate(values) if type(value) in (bool, int, float) and not value))
+
+
 def _token(value: Any) -> Any:
     cls = type(value)
     if cls is int and value == -1:  # which hashes as -2 does
         return "-1"
-    return value if cls in tree.ATOMS else cls.__name__ if issubclass(cls, Tensor) else id(value)
+    return value if cls in tree.ATOMS else _numel(value) if issubclass(cls, Tensor) else id(value)
+
+
+def _numel(tensor: Tensor) -> int:
+    with _torch.no_functions():
+        return tensor.numel()
 
 
 def _package(cls: type) -> str:

@@ -27,6 +27,7 @@ class Counts:
 
     def __init__(self, doubt: Callable[[str], None]) -> None:
         self.doubt: Callable[[str], None] | None = doubt
+        self.has_met_number = False  # one has been compared with a number that may be a setting
         self.spelt: set[str] = set()  # text that differs from one device's: a count, or a tensor with rows
         self._made: weakref.WeakValueDictionary[int, Count] = weakref.WeakValueDictionary()
 
@@ -97,6 +98,7 @@ class Count(torch.SymInt):
         answers = self._combined(function, other)
         if answers is None:
             return NotImplemented
+        self._counts.has_met_number |= type(other) in (int, float) and other > 1
         if len(answers) > 1 and len(set(answers)) > 1:
             self._doubt("a branch depends on the batch size")
         return answers[0]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import random
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ _Action = Callable[[types.FrameType], Any]
 # What these do, such as a first import, is no part of forward.
 _ASIDES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "logging")
 _SEEDING = ("seed", "seed_all", "manual_seed", "manual_seed_all", "set_rng_state")
+_FRESH = (random.Random.seed.__code__, random.SystemRandom.random.__code__, random.SystemRandom.getrandbits.__code__)
+_SPAWNS = (threading.Thread.start.__code__, ThreadPoolExecutor.submit.__code__)
 
 _local = threading.local()
 _shadowed: dict[int, int] = {}  # how many watches need `len` replaced in each module's globals
@@ -123,6 +127,10 @@ class Frames:
             return lambda _: self._loosen()  # it may be waiting for another lane
         if module in ("torch.random", "torch.cuda.random") and code.co_name in _SEEDING:
             return self._seed
+        if code in _FRESH:
+            return self._seed
+        if code in _SPAWNS:
+            return self._spawn
         if module == "dpfast.call.pipeline":
             return self._nest
         return functools.partial(self._vet, own) if (own := vetted(code, module)) else None
@@ -146,6 +154,11 @@ class Frames:
     def _nest(self, _: types.FrameType) -> None:
         if not self._watched.is_exempt:
             self._watched.stop("forward calls another wrapper")
+
+    def _spawn(self, frame: types.FrameType) -> None:
+        caller = str(frame.f_back and frame.f_back.f_globals.get("__name__"))
+        if self._watched.is_following and not (is_platform(caller) or caller.startswith("tqdm")):
+            self._watched.stop("forward gives work to another thread")
 
     def _seed(self, _: types.FrameType) -> None:
         """Every lane would then draw the same numbers. A checkpoint's recomputation only restores its own."""

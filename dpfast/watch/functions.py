@@ -90,7 +90,7 @@ class Functions:
             with _torch.no_functions():
                 for _, tensor in rules.operands(dict(enumerate((*call.args, *call.kwargs.values())))):  # type: ignore[arg-type]
                     self._watched.note_function(tensor)
-        return self._met(self._follow(func, call))
+        return self._met(call, self._follow(func, call))
 
     def _follow(self, func: Any, call: sizes.Call) -> Any:
         watched, name, tag = self._watched, call.name, self._tag(*call.args[:1])
@@ -161,9 +161,13 @@ class Functions:
         is_rows = call.name != "size" or call.get(1, "dim") % call.args[0].ndim == axis
         return counts.of(result, tag.batch) if is_rows else result
 
-    def _met(self, result: Any) -> Any:
+    def _met(self, call: sizes.Call, result: Any) -> Any:
         """Note what the other shards must agree on here. A truth that torch keeps to itself only checks arguments."""
         watched = self._watched
+        if watched.reads and type(result) is not bool:
+            given = (type(self._tag(own)) for own in (*call.args, *call.kwargs.values()))
+            if call.name in _NUMBERS or Partial in given:
+                watched.stop("a truth about the batch is used as a number")
         found: set[Meeting | None] = {*watched.draws, *(watched.reads[-1:] if type(result) is bool else ())}
         if not found:
             return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import operator
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from ..lanes.barrier import Abandoned
 from ..lanes.randomness import RandomState, is_generator
 from ..options import Options
 from ..plan import Plan
-from ..pystate.image import Image, Write
+from ..pystate.image import Image, Write, flags_of
 from ..replicas import ModuleSnapshot, Replica
 from .agreement import Agreement
 from .journal import Journal
@@ -30,6 +31,7 @@ _PATIENCE = 0.5  # seconds that the lanes of a forward which was written for rep
 _FLAG_WATCHES = 8  # of a kind whose flags keep changing
 _COMPILED_WATCHES = 3  # of a kind whose path cannot be checked
 
+_needs_grad = operator.attrgetter("requires_grad")
 _eager: set[object] = set()
 _stance, _stance_lock = contextlib.ExitStack(), forks.lock()
 
@@ -76,13 +78,17 @@ class Guard:
             self._random = RandomState(options.devices, [*image.generators, *filter(is_generator, self._objects)])
 
     def _choose(self, proof: Proof, after: Unproven | None) -> Level:
-        shapes, self._objects = numbers_of(self._arguments)
-        self._numbers = hash((shapes, self._image.token(self._snapshot.root)))
+        shapes, self._objects, constants = numbers_of(self._arguments)
+        trained = hash(tuple(map(_needs_grad, self._snapshot.tensors)))
+        settings = hash((repr(constants), self._image.token(self._snapshot.root)))
+        self._numbers = hash((shapes, settings, trained))
+        if not after and self._numbers in proof.settled and not (proof.is_restless or self._objects):
+            return Level.NONE
+        # A switch may change what forward does to the rows with no change to its path, as a weight that leaves 0 does.
+        self._flags = hash((trained, self._image.flags, flags_of(constants))), settings
         if not proof.watches or (after and after.watch):
             return Level.WATCH
-        if self._numbers in proof.settled and not (proof.is_restless or self._objects):
-            return Level.NONE
-        if not after and self._image.flags not in proof.flags and len(proof.flags) < _FLAG_WATCHES:
+        if not after and self._flags[proof.weighs_size] not in proof.flags and len(proof.flags) < 2 * _FLAG_WATCHES:
             return Level.WATCH
         if proof.is_distorted and not after and proof.watches < _COMPILED_WATCHES and not proof.is_restless:
             return Level.WATCH
@@ -222,7 +228,7 @@ class Guard:
                 if watch.has_probed and (late := {w.form for w in image.writes()} - {w.form for w in writes}):
                     raise Stop(f"the backward of an autograd Function writes to {late.pop()[0]}")
                 watch.functions.steps |= ends
-                proof.flags.add(image.flags)
+                proof.flags.update(self._flags)
                 proof.writes.update(write.form for write in (*writes, *assigned))
                 proof.assigning.update(write.place for write in assigned)
         watch.record(proof, layout)
@@ -243,6 +249,9 @@ class Guard:
             raise Stop(reason)
         if self._snapshot.backward_hooks and torch.is_grad_enabled():
             raise Stop("a module has a backward hook")
+        for own, tensor in zip(replica.tensors, self._snapshot.tensors, strict=True):
+            if any(name not in vars(tensor) or watch.fault_in(value, False) for name, value in vars(own).items()):
+                raise Stop("forward sets an attribute of a weight")
         if replica.has_set_up():
             raise Stop("forward adds a hook, or changes a layer's class")
         if tables := self._image.tables() + (self._image.rosters if self._snapshot.hooked else []):

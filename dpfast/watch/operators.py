@@ -163,6 +163,11 @@ class Operators:
         tag = partials.combined(name, op.is_view, named, operands, lambda own: not self._tags.memory(own).is_learnt)
         if tag is None:
             self._stop(f"{name} computes with a statistic of the batch")
+        if "self" in rules.written(op):
+            target, old = operands[0]
+            is_part = (storage := storage_of(target)) is not None and storage.nbytes() > target.nbytes
+            if (is_part and target.ndim and not tag.is_loss) or (name == "copy" and old and old.pool is not tag.pool):
+                self._stop("a statistic of the batch is written over other values")
         return lambda _, tensor: tag if tensor.ndim else dataclasses.replace(tag, is_loss=True)
 
     def _own(self, name: str, named: dict[str, Any], known: list[Tag]) -> Results:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..rules import Pool
@@ -38,8 +39,12 @@ def combined(
     tags = [tag for _, tag in operands if tag is not None]
     first, pools = tags[0], {tag.pool for tag in tags}
     is_loss = all(tag.is_loss for tag in tags)
+    if name == "_to_copy" and first.pool in _LINEAR and _rounds(operands[0][0].dtype, named["dtype"]):
+        return None
     if is_view or name in _COPIES:
         return tags[-1]
+    most = max(tensor.numel() for tensor, tag in operands if tag is not None)
+    is_loss &= all(tensor.numel() <= most for tensor, _ in operands)  # times a table, it is a table
     if name == "div" and len(operands) == 2 and operands[1][1] is not None:
         (_, total), (count, _) = operands
         is_ratio = total and total.is_exact and pools == {Pool.SUM} and count.numel() == 1 and is_count(count)
@@ -64,6 +69,10 @@ def combined(
     if operands[0][1] is None or len(tags) > 1 or first.pool is Pool.OWN:
         return None
     return first if name in _RISING else Partial(_OPPOSITE[first.pool], is_loss) if name in _FALLING else None
+
+
+def _rounds(source: torch.dtype, target: torch.dtype | None) -> bool:
+    return target is not None and not torch.can_cast(source, target)
 
 
 def _is_linear(name: str, named: dict[str, Any], operands: Sequence[tuple[Tensor, Any]], pool: Pool) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _torch
 from ..inputs import Arguments
 from ..lanes import Modes
 from ..outputs import Layout
@@ -32,6 +33,7 @@ class Proof:
     watches: int = 0  # that have found nothing
     is_exempt: bool = False  # forward was written for replicas
     is_distorted: bool = False  # so its path cannot be checked
+    weighs_size: bool = False  # it compares the batch size with a number, and no path shows that
     is_restless: bool = False  # it may take another path though no number has changed, so each call is checked
     steps: set[Step] = dataclasses.field(default_factory=set)
     meetings: dict[Hashable, Meeting] = dataclasses.field(default_factory=dict)  # where the shards must agree
@@ -40,7 +42,7 @@ class Proof:
     assigning: set[int] = dataclasses.field(default_factory=set)  # the modules in which it assigns, by their index
     written: set[int] = dataclasses.field(default_factory=set)  # the ids of the module's tensors that it writes
     rebound: set[int] = dataclasses.field(default_factory=set)  # and of those that it gives other memory
-    flags: set[int] = dataclasses.field(default_factory=set)  # hashes of the truths with which it has been watched
+    flags: set[int] = dataclasses.field(default_factory=set)  # hashes of the switches with which it has been watched
     settled: set[int] = dataclasses.field(default_factory=set)  # hashes of the numbers with which it needs no check
 
     def settle(self, numbers: int) -> None:
@@ -70,7 +72,7 @@ class Proofs:
         )
         kind = (
             call,
-            (modes.grad, modes.inference, modes.autocasts),
+            (modes.grad, modes.inference, modes.autocasts, _torch.has_global_hooks()),
             (snapshot.form, snapshot.compiled, *(id(getattr(hook, "__code__", type(hook))) for hook in hooks)),
             plan.sizes,
             *leaves,
@@ -86,4 +88,5 @@ class Proofs:
 def _form(value: Any) -> Hashable:
     if not isinstance(value, Tensor):
         return None
-    return value.dtype, value.ndim, value.requires_grad, value.layout
+    ones = () if value.is_nested else (size == 1 for size in value.shape)  # `squeeze` and views treat those apart
+    return value.dtype, value.requires_grad, value.layout, *ones

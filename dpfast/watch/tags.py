@@ -26,8 +26,8 @@ class Batch:
         return self.sizes[0]
 
     def picked(self, rows: int, is_ordered: bool) -> Batch:
-        """The other lanes may pick any number, so their sizes stand for few and for many."""
-        return Batch((rows, 1, rows + (1 << 40)), is_ordered and self.is_ordered, self)
+        """The other lanes may pick any number, so their sizes stand for none, few and many."""
+        return Batch((rows, 0, 1, rows + (1 << 40)), is_ordered and self.is_ordered, self)
 
 
 class Numbers(NamedTuple):

@@ -168,7 +168,10 @@ class Watch:
             if isinstance(leaf, Tensor):
                 self.seen.use(leaf, is_read=True)
                 self.seen.note_function(leaf)
-                layout.joins[path.keys] = self._join_of(leaf)
+                join = layout.joins[path.keys] = self._join_of(leaf)
+                if isinstance(join, Cut) and self._has_own_rows(leaf):
+                    layout.joins[path.keys] = Cut(join.axis)
+                    layout.blocks[path.keys] = {leaf.shape[join.axis] // self.seen.batch.rows: join.outer}
                 if layout.joins[path.keys] is Join.LANES and type(tag := self.seen.tags.of(leaf)) is Partial:
                     layout.losses[path.keys] = tag.pool
             elif type(leaf) is Count and leaf.grows_as(1):
@@ -178,6 +181,11 @@ class Watch:
             else:
                 layout.joins[path.keys] = Join.FIRST if layout.is_complete else Join.LANES
         return layout
+
+    def _has_own_rows(self, tensor: Tensor) -> bool:
+        """The call's, and not another argument's or those that a mask has picked."""
+        tag = self.seen.tags.of(tensor)
+        return type(tag) is Rows and tag.batch is self.seen.batch and tag.batch.rows > 0
 
     def _join_of(self, tensor: Tensor) -> Cut | Join | str:
         tag = self.seen.tags.of(tensor)
@@ -204,9 +212,12 @@ class Watch:
                 proof.forget_paths()
             else:
                 layout.joins |= proof.layout.joins
+                for keys, known in proof.layout.blocks.items():
+                    layout.blocks[keys] = known | layout.blocks.get(keys, {})
                 layout.losses = proof.layout.losses | layout.losses
         proof.watches += 1
         proof.layout, proof.is_exempt = layout, seen.is_exempt
+        proof.weighs_size |= seen.counts.has_met_number
         proof.is_distorted |= seen.is_distorted
         proof.steps |= self.functions.steps
         proof.meetings |= meetings

@@ -66,12 +66,13 @@ def test_a_pile_up_is_reported_with_its_remedy():
 def test_a_pile_up_names_only_a_cause_that_explains_it(weights, loss, named):
     table = nn.Parameter(randn(weights).detach())
     model = wrap(Function(lambda self, x: (x * self.table[:2]).repeat(1, max(1, (1 << 19) // weights)), table=table))
-    state = [torch.zeros_like(table) for _ in range(4)]  # stands for an optimizer's
+    optimizer = torch.optim.SGD([table])
+    optimizer.state[table] = {name: torch.zeros_like(table) for name in "abcd"}
     with vgpu.trace():
         loss(model(randn(8, 2))).backward()
     (finding,) = (finding for finding in model.report().findings if "cuda:0 peaks" in finding)
     assert [word for word in ("joined there", "ShardedOptimizer", "balance") if word in finding.fix] == [named]
-    del state
+    del optimizer
 
 
 def test_idle_lanes_warn_at_the_first_call_and_are_reported_if_they_are_typical():

@@ -119,7 +119,9 @@ def _seeded_and_free_of_races(request):
 def _leaves_gradients_on():
     """Or else the later tests would compare no gradients, and pass."""
     yield
-    assert torch.is_grad_enabled()
+    was_on = torch.is_grad_enabled()
+    torch.set_grad_enabled(True)
+    assert was_on
     assert not torch.is_inference_mode_enabled()
 
 

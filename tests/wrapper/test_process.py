@@ -1,6 +1,9 @@
 """What a call does to the whole process, with the GIL and without."""
 
+import contextlib
 import gc
+import inspect
+import itertools
 import os
 import subprocess
 import sys
@@ -11,11 +14,12 @@ import weakref
 import pytest
 import torch
 
-from dpfast import current_lane
+from dpfast import _torch, current_lane
 from dpfast.lanes import FREE_THREADED
 from dpfast.links import Route
+from dpfast.pystate.collector import paused
 from tests import machine
-from tests.wrapper.oracle import Function, linear, mlp, randn, wrap
+from tests.wrapper.oracle import Function, assert_same_step, linear, mlp, pair, randn, wrap
 
 free_threaded = pytest.mark.skipif(not FREE_THREADED, reason="needs free-threaded Python")
 
@@ -88,6 +92,56 @@ def test_what_the_lanes_made_is_free_when_a_call_returns():
         assert not any(reference() is not None for reference in made)
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="an object is freed only when its thread next runs")
+@pytest.mark.parametrize("mixes", [False, True])
+def test_each_calls_argument_and_output_are_freed_without_the_collector(mixes):
+    model = wrap(Function(lambda self, x: self.net(x - x.mean(0) if mixes else x), net=linear()))
+    with paused():
+        for _ in range(2):
+            output = model(x := randn(8, 4))
+            storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, output)]
+            del x, output
+            assert [storage() for storage in storages] == [None, None]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_code_that_torch_refuses_under_a_mode_gives_one_devices_result():
+    model, bare = pair(
+        Function(lambda self, x: Tagged(self.net(x) - x.mean(0)).as_subclass(torch.Tensor), net=linear())
+    )
+    for _ in range(3):
+        assert_same_step(model, bare, randn(8, 4))
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one in a finalizer
+@pytest.mark.parametrize("mixes", [False, True])
+def test_ctrl_c_anywhere_in_a_first_call_leaves_no_mode_and_the_next_is_right(mixes):
+    def interrupted_at(point):
+        def interrupt(frame, event, _):
+            if event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR and next(entries) == point:
+                raise KeyboardInterrupt
+
+        model, bare = pair(Function(lambda self, x: self.net(x - x.mean(0) if mixes else x), net=linear()), 2)
+        entries, x, trace = itertools.count(), randn(4, 4), sys.gettrace()
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(interrupt)
+                model(x)
+            finally:
+                sys.setprofile(None)
+        assert (sys.gettrace(), _torch.torch_modes(), torch.is_grad_enabled()) == (trace, ([], []), True)
+        assert_same_step(model, bare, x)
+        return next(entries)
+
+    interrupted_at(-1)  # which makes what later calls reuse
+    for point in range(0, total := interrupted_at(-1), total // 60):
+        interrupted_at(point)
+
+
 def test_activations_are_freed_when_their_graph_is_dropped():
     def forward(self, x):
         hidden = self.net(x).tanh()
@@ -107,6 +161,7 @@ def test_activations_are_freed_when_their_graph_is_dropped():
 
 
 @pytest.mark.cuda
+@pytest.mark.without_rules("cublas")
 @pytest.mark.parametrize("outputs", ["gathered", "sharded"])
 def test_backward_leaves_only_the_weights_on_the_lanes(outputs):
     def allocated():

@@ -176,6 +176,31 @@ def test_a_lane_that_writes_to_its_own_weights_gets_the_users_again():
         assert_close(model(x), model.module.net(x), **EXACT)
 
 
+def test_a_weight_that_forward_rebinds_after_use_gives_one_devices_gradients():
+    def forward(self, x):
+        output = self.net(x)
+        self.net.weight.data = self.net.weight.data * 0.5
+        return output
+
+    model, bare = pair(Function(forward, net=linear()))
+    for _ in range(3):
+        x = randn(8, 4).requires_grad_()
+        assert_close(*(torch.autograd.grad(net(x).sum(), x) for net in (model, bare)), **EXACT)
+    assert_close(model.module.state_dict(), bare.state_dict(), **EXACT)
+
+
+def test_zero_grad_in_forward_acts_as_on_one_device_or_gets_torchs_warning():
+    module = Function(lambda self, x: self.zero_grad() or self.net(x), net=linear())
+    model, bare = pair(module)
+    for x in randn(3, 8, 4):
+        for net in (model, bare):
+            net(x).sum().backward()
+        assert_close(grads(model), grads(bare), **EXACT)
+    with pytest.warns(UserWarning) as caught:  # noqa: PT030 - torch also warns of each `.grad` that it reads
+        wrap(module, legacy=True)(x)
+    assert any("Calling .zero_grad() from a module created with" in str(warning.message) for warning in caught)
+
+
 def test_a_waiting_graph_keeps_the_weights_of_its_forward():
     model, bare = pair(mlp())
     x = randn(8, 4)

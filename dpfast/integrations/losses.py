@@ -299,7 +299,7 @@ def _combined(exact: Exact, name: str, result: Any, args: Sequence[Any], kwargs:
     elif type(result) is not _Loss:
         plain, result = result, _Loss.of(result.clone(), exact)
         if plain is first:
-            exact.spoil(plain)
+            exact.spoil(args[0])
     if type(result) is _Loss:
         result.set_slopes(slopes or {})
     return result

@@ -142,6 +142,15 @@ class TimeMajor(Classifier):
         return self.mixer(steps, steps, steps)[0].square().mean() + self.table(steps.new_ones(2)).sum()
 
 
+class Recurrent(Classifier):
+    def __init__(self):
+        super().__init__(net=lambda classes: nn.GRU(2, classes, batch_first=True))
+
+    def training_step(self, batch):
+        steps = batch[0].view(-1, 2, 2)
+        return F.cross_entropy(self.net(steps, self.net(steps)[1])[1][0], batch[1])
+
+
 class Language(Classifier):
     def __init__(self):
         super().__init__()
@@ -200,10 +209,11 @@ def test_fit_validate_test_and_predict(data, options):
         (Adversaries, {}),
         (Recomputing, {"accumulate_grad_batches": 2}),
         (TimeMajor, {}),
+        (Recurrent, {}),
         (Language, {}),
         (lambda: Classifier(nn.BatchNorm1d(5)), {"sync_batchnorm": True}),
     ],
-    ids=["manual optimization", "checkpoint", "other axes", "a model's own loss", "batchnorm"],
+    ids=["manual optimization", "checkpoint", "other axes", "rnn", "a model's own loss", "batchnorm"],
 )
 def test_other_kinds_of_step(data, make, settings):
     assert run_once(compare(make(), data, **settings)) == set()
@@ -226,6 +236,19 @@ LOSSES = {
 @pytest.mark.parametrize(("criterion", "names"), LOSSES.values(), ids=LOSSES)
 def test_a_submodules_losses_are_one_devices(data, criterion, names):
     assert run_once(compare(WithHead(criterion), data)) == names
+
+
+def test_scalars_keeps_its_meaning(data):
+    class Own(WithHead):
+        def training_step(self, batch):
+            return self.head(self.net(batch[0]), batch[1])
+
+    model = Own(lambda y, _: dpfast.current_lane() and y.square().sum() / 50)
+    bare = copy.deepcopy(model)
+    bare.head.criterion = lambda y, _: y.square().sum() / 50
+    trainer_on(None).fit(bare, data)
+    trainer_on(LANES, {"scalars": "sum"}).fit(model, data)
+    assert_close(model.state_dict(), bare.state_dict())
 
 
 def test_a_submodule_that_mixes_rows(data):

@@ -97,7 +97,7 @@ def diagnose(error: BaseException, wrappers: Iterable[Any]) -> None:
     if place == "backward" and history.calls:  # a lane's gradients are on their way, and belong to no weight yet
         trained = history.typical()[0].trained_bytes
         coming = min(trained, card.activations)
-        card.is_for_weights |= coming + card.wanted <= trained
+        card.is_for_weights |= max(coming, card.wanted) < trained
         card.gradients, card.activations = card.gradients + coming, card.activations - coming
     if card.device == history.options.output_device and history.last and place != "the optimizer's step":
         gathered = min(history.last.gathered_bytes, card.activations)

@@ -11,7 +11,7 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +24,13 @@ from ..inputs import Shard
 from ..lanes.randomness import RandomState
 from ..options import Options
 from ..outputs import ShardOutput
-from ..plan import Lane, Plan
+from ..plan import Lane
 from ..pystate.image import go_back
 from ..replicas import Replica
-from ..rules import Pool
 from ..runners import Task
 from ..watch import Journal
 from .diagnosis import is_out_of_memory
+from .losses import Losses
 
 _MIB = 1 << 20
 _MAX_FITS = 256
@@ -127,19 +127,7 @@ class Fitter:
         if any(isinstance(module, _torch.BatchNorm) and module.training for module in task.snapshot.modules):
             fix = "So results depend on the free memory. To fix them, give micro_batch a number."
             self._findings.warn("fitted norms", f"{seen} BatchNorm takes its statistics from those.", fix)
-        return self._by_lane(attempt, task, options, output) if attempt.losses else output
-
-    def _by_lane(self, attempt: _Try, task: Task, options: Options, output: Any) -> Any:
-        """A loss keeps one entry for each lane, so that the script's own mean or sum does not depend on memory."""
-        opened, folded = tree.opened(output, "The output"), {}
-        for path, leaf in tree.leaves(opened, tree.Path("output")):
-            if path.keys in attempt.losses and isinstance(leaf, Tensor) and leaf.ndim:
-                if (pool := attempt.losses[path.keys]) in (Pool.SUM, Pool.MEAN):
-                    folded[id(leaf)] = _folded(leaf, task.plan, pool, options.dim if leaf.ndim > 1 else 0)
-                else:
-                    seen = f"{path} has an entry for each micro-batch, as it is not known to be a mean or a sum."
-                    self._findings.warn(f"entries of {path}", seen, 'Pass scalars="row_mean" or scalars="sum".')
-        return tree.map_leaves(opened, lambda leaf: folded.get(id(leaf), leaf)) if folded else output
+        return attempt.losses.by_lane(output, task, options.dim, self._findings)
 
 
 def gauged(task: Task) -> Task:
@@ -166,7 +154,7 @@ class _Try:
         self.has_run = False
         self.is_chosen = before is not None  # or else `rows` is just what the last call had
         self.is_measured = before is not None and before.is_measured
-        self.losses: dict[tuple[Any, ...], Pool | None] = {}
+        self.losses = Losses()
         self._limit: float = before._limit if before else math.inf  # the most rows that may yet fit
         self._allowed: list[float] = []  # the rows for which each shard had room
         self._next: tuple[int | None, ...] = ()
@@ -239,22 +227,16 @@ class _Try:
             if before and is_out_of_memory(error) and lane.size > 1:
                 self._shrink(lane.size - 1, lane.size / 2)
             raise
-        leaves = [pair for pair in tree.leaves(result.output, tree.Path("output")) if isinstance(pair[1], Tensor)]
         if self.rows:
-            self._note_losses(leaves)
+            self.losses.note(self.task, result)
         if before and lane.size:
-            self._allowed.append(allowed := self._room_for(lane, before, [tensor for _, tensor in leaves]))
+            leaves = (leaf for _, leaf in tree.leaves(result.output, tree.Path("output")))
+            allowed = self._room_for(lane, before, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+            self._allowed.append(allowed)
             if allowed < lane.size > 1:
                 self._shrink(lane.size - 1, allowed)
                 raise _RefitError
         return result
-
-    def _note_losses(self, leaves: list[tuple[tree.Path, Tensor]]) -> None:
-        assert self.task is not None
-        layout = self.task.guard.proof and self.task.guard.proof.layout
-        for path, tensor in leaves:
-            if (pool := layout.losses.get(path.keys) if layout else None) or not tensor.ndim:
-                self.losses[path.keys] = pool
 
     def _room_for(self, lane: Lane, before: _Level, outputs: list[Tensor]) -> float:
         """As a shard's forward ends: how many rows its device has room for, backward included."""
@@ -325,14 +307,3 @@ def _blocks(segments: list[dict[str, Any]]) -> set[tuple[int, int, int]]:
         for block in segment["blocks"]
         if block["state"] == "active_allocated"
     }
-
-
-def _folded(entries: Tensor, plan: Plan, pool: Pool, dim: int) -> Tensor:
-    """From an entry for each shard to one for each lane."""
-    pairs: Sequence[tuple[Lane, Tensor]] = list(zip(plan.shards, entries.chunk(len(plan.shards), dim), strict=True))
-    totals = []
-    for lane in plan.lanes:
-        own = [(shard.size / lane.size, entry) for shard, entry in pairs if shard.index == lane.index]
-        terms = [entry if pool is Pool.SUM else entry * share for share, entry in own]
-        totals.append(torch.stack(terms).sum(0))
-    return torch.cat(totals, dim)

@@ -304,7 +304,7 @@ def test_an_outside_tensor_is_not_taken_for_a_freed_one_of_the_run():
         return x + 1
 
     outside = functools.cache(lambda: [torch.zeros((), device=HOME) for _ in range(20)])  # which hides them
-    model = wrap(Function(forward), 1, graphs=True)
+    model = wrap(OnReplicas(forward), 1, graphs=True)
     for _ in range(3):
         model(torch.ones(1))
     assert (torch.stack(outside()).tolist(), replays(model)) == ([3] * 20, 1)

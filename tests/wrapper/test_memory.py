@@ -14,8 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import dpfast
-from dpfast import DpfastWarning
-from dpfast.call.diagnosis import diagnose
+from dpfast import DpfastWarning, diagnose
 from tests import vgpu
 from tests.vgpu import MIB
 from tests.wrapper.oracle import HOME, Function, assert_same_step, grads, linear, pair, randn, wrap
@@ -26,9 +25,9 @@ pytestmark = pytest.mark.virtual
 
 def hungry(self, x):
     """It keeps 6 MiB a row for backward, in blocks of 1 MiB a row."""
-    hidden = self.net(x).repeat(1, MIB // 32)
+    hidden = self.net(x).exp().repeat(1, MIB // 32)
     for _ in range(6):
-        hidden = hidden.tanh()
+        hidden = hidden.relu()
     return hidden[:, :4].clone()
 
 
@@ -80,6 +79,7 @@ def test_activations_are_named_and_the_advice_works(rows, place):
     assert_close(grads(module), grads(bare))
 
 
+@pytest.mark.long
 def test_optimizer_state_is_named_and_the_advice_works():
     module, x = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(12))).to(HOME), torch.randn(8, 1024)
 
@@ -145,7 +145,7 @@ def test_other_errors_are_left_alone():
     assert error.args == ("GPU 0 is on fire",)
 
 
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_auto_takes_many_rows_at_once_and_follows_the_free_memory(count):
     model, bare = pair(Function(hungry, net=linear()), count, micro_batch="auto")
     x = randn(24 * count, 4)
@@ -202,19 +202,21 @@ def test_a_try_that_does_not_fit_leaves_no_trace(build, warm):
 
 
 def test_under_auto_a_loss_keeps_one_entry_for_each_gpu():
-    def forward(self, x):
+    def forward(self, x, labels):
         output = hungry(self, x)
-        return {"mean": output.square().mean(), "sum": output.sum(), "rows": output}
+        losses = {"mean": output.square().mean(), "sum": output.sum(), "targets": F.cross_entropy(output, labels) / 2}
+        return losses | {"rows": output}
 
-    module, x = Function(forward, net=linear()), randn(45, 4)
-    with torch.no_grad():
-        expected = wrap(module, 2)(x)
-    leave_free(100, 100)
-    model = wrap(module, 2, micro_batch="auto")
-    for _ in range(2):
-        assert_close(output := model(x), expected)
-        output["mean"].mean().backward()
-    assert rows_at_once(model) < 22
+    (ample, module), x = pair(Function(forward, net=linear()), 2), randn(37, 4)
+    labels = torch.tensor([-100] * 12 + [1, -100, 2, 3, 0] * 5)
+    model, results = wrap(module, 2, micro_batch="auto"), []
+    for net in (ample, model):
+        output = net(x, labels)
+        (output["mean"] + output["sum"] + output["targets"]).mean().backward()
+        results.append((output, grads(net)))
+        leave_free(100, 100)
+    assert_close(*results)
+    assert rows_at_once(model) < 12
 
 
 def test_auto_warns_where_it_changes_batchnorm_and_gives_up_where_one_row_is_too_much():
@@ -240,7 +242,7 @@ SCRIPT = """if True:
     from tests import vgpu
     vgpu.set_memory([{memory} * vgpu.MIB] * 2)
     torch.manual_seed(0)
-    network = nn.Sequential(nn.Conv2d(1, 16, 1), *(nn.Tanh() for _ in range(12)), nn.AdaptiveAvgPool2d(1))
+    network = nn.Sequential(nn.Conv2d(1, 16, 1), *(nn.ReLU() for _ in range(12)), nn.AdaptiveAvgPool2d(1))
     model, x = nn.DataParallel(network.cuda()), torch.randn(26, 1, 128, 128).cuda()
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(3):

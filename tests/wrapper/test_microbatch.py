@@ -153,6 +153,32 @@ def test_a_branch_and_a_draw_for_the_whole_batch_hold_in_the_recomputation(where
     assert len((model(x) / x).unique()) == 2
 
 
+class Centred(torch.autograd.Function):
+    """Only its backward mixes rows."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (ctx.saved_tensors[0] - ctx.saved_tensors[0].mean(0))
+
+
+class Squared(Centred):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("function", [Centred, Squared])
+def test_the_backward_of_a_function_is_watched_too(function):
+    model, bare = pair(Function(lambda self, x: function.apply(self.net(x)), net=linear()), 2, micro_batch=2)
+    assert_same_step(model, bare, randn(8, 4))
+    assert bool(model.report().ran_once) == (function is Centred)
+
+
 def test_autocast_holds_in_the_recomputation():
     model, bare = pair(mlp().float(), 2, micro_batch=2)
     x = randn(8, 4).float().requires_grad_()

@@ -34,7 +34,7 @@ class Graphs:
     def __init__(self, findings: FindingLog) -> None:
         self._shop = Workshop(Trace(), Ledger(findings))
         self._states: list[State] = []  # most recently used first
-        self._forms: dict[Hashable, None] = {}  # those seen lately
+        self._forms: dict[Hashable, int] = {}  # those seen lately, each with the call in which it first came
         self._misses = self._rest = self._new_forms = 0
         self._last_change = _SHAPES
         self._recalled: tuple[State | None, ...] = ()  # the answer that `snapshot` has found for this call
@@ -72,14 +72,15 @@ class Graphs:
         shop, recalled, self._recalled = self._shop, self._recalled, ()
         _check_call(task, modes)
         form = call_form(task, modes, shop.trace.own_names)
+        has_traced = bool(shop.trace.globals and shop.ledger.calls)
         if self._is_new(form):
             self._last_change = _SHAPES
             shop.trace.add(task.method, argument_classes(task.arguments))
             if self._new_forms > _MAX_NEW_FORMS:
                 raise _restless(_SHAPES)
-            if shop.trace.globals:  # a form that comes once is not worth a capture
+            if has_traced:  # a form that comes once is not worth a capture
                 return PlainRunner(task, modes, lambda: shop.ledger.defer("its arguments had a new form"))
-        if not shop.trace.globals:
+        if not has_traced:
             _check_tracing()
             return WatchRunner(task, modes, shop, None, None)
         state = (recalled[0] if recalled else self._recall(task.snapshot.root)) or self._new_state(task)
@@ -99,12 +100,13 @@ class Graphs:
         return WatchRunner(task, modes, shop, state, case)
 
     def _is_new(self, form: Hashable) -> bool:
-        is_new = self._forms.pop(form, True) is True
-        self._forms[form] = None
+        """A try that has been undone does not count."""
+        calls = self._shop.ledger.calls
+        first = self._forms[form] = self._forms.pop(form, calls)
         if len(self._forms) > MAX_FORMS:
             del self._forms[next(iter(self._forms))]
-        self._new_forms = self._new_forms + 1 if is_new else 0
-        return is_new
+        self._new_forms = self._new_forms + 1 if first == calls else 0
+        return first == calls
 
     def _recall(self, module: nn.Module) -> State | None:
         """The known state that the module is in, if any. Else `_last_change` names a difference."""

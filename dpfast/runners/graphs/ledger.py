@@ -15,7 +15,7 @@ class Ledger:
     """One wrapper's."""
 
     def __init__(self, findings: FindingLog) -> None:
-        self.replayed = 0
+        self.calls = self.replayed = 0
         self.eager: collections.Counter[str] = collections.Counter()  # calls, by the reason
         self._findings = findings
         self._excused: set[str] = set()
@@ -29,11 +29,13 @@ class Ledger:
         self._credit -= _CAPTURE_COST
 
     def replay(self) -> None:
+        self.calls += 1
         self.replayed += 1
         self._credit = min(_MAX_CREDIT, self._credit + 1)
 
     def defer(self, reason: str) -> None:
         """An eager call that is part of the normal way to a capture."""
+        self.calls += 1
         self.eager[reason] += 1
         self._credit = min(_MAX_CREDIT, self._credit + _EAGER_CREDIT)
 

@@ -70,6 +70,7 @@ class _Fit:
 
     sizes: tuple[int, ...]  # of all axes of the arguments
     rows: int | None
+    elements: float  # of the arguments, that a lane had room for at once
     levels: dict[torch.device, _Level]
     capacities: dict[torch.device, float]
 
@@ -165,6 +166,7 @@ class _Try:
         self._levels = {lane.device: _Level.of(lane.device) for lane in task.plan.lanes}
         self._most = max(task.plan.sizes)
         shapes = [leaf.value.shape for leaf in task.arguments.leaves if isinstance(leaf.value, Tensor)]
+        self._row = max(sum(map(math.prod, shapes)) / max(task.plan.rows, 1), 1)  # its elements
         mode = task.method, torch.is_grad_enabled(), task.snapshot.root.training, torch.is_autocast_enabled()
         self.key = (mode, *map(len, shapes)), (*task.plan.sizes, *(size for shape in shapes for size in shape))
         if not self.is_chosen:
@@ -191,7 +193,8 @@ class _Try:
         if any(not fit.rows and all(map(int.__ge__, fit.sizes, sizes)) and fit.holds(self._levels) for fit in alike):
             return None
         self.is_measured = True
-        return own.rows if own else self._evenly(alike[-1].rows or math.inf) if alike else None
+        last = next((fit for fit in reversed(alike) if fit.rows), None)
+        return own.rows if own else self._evenly(last.elements / self._row) if last else None
 
     def _prepare(self, task: Task, is_first: bool) -> None:
         """Note what is allocated, and keep what the guard would not put back."""
@@ -281,11 +284,12 @@ class _Try:
 
     def fit(self) -> _Fit:
         """What the next such call starts with: after a blind halving, there may be room for more rows."""
-        rows = self._evenly(min(self._limit, max(min(self._allowed, default=0), self.rows or self._most)))
+        allowed = min(self._limit, max(min(self._allowed, default=0), self.rows or self._most))
+        rows = self._evenly(allowed)
         after = {device: _Level.of(device) for device in self._levels}
         levels = {device: level._replace(allocated=self._levels[device].allocated) for device, level in after.items()}
         is_tried = rows == self.rows and self._capacities.keys() == levels.keys()
-        return _Fit(self.key[1], rows, levels if is_tried else {}, self._capacities)
+        return _Fit(self.key[1], rows, allowed * self._row, levels if is_tried else {}, self._capacities)
 
     def close(self) -> None:
         """Micro-batches keep this object until backward."""

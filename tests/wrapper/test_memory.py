@@ -5,6 +5,7 @@ import gc
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -162,6 +163,28 @@ def test_auto_takes_many_rows_at_once_and_follows_the_free_memory(count):
         found.append(rows_at_once(model))
     assert found[1] >= 128 / 8 / 2  # a row takes 6 MiB, and 2 more in backward
     assert 64 / 8 / 3 <= found[3] < found[1]
+
+
+def test_auto_runs_short_rows_all_at_once_after_long_ones_and_keeps_nothing_alive():
+    def forward(self, x):
+        return self.net(x).exp().repeat(1, 1, MIB // 32).relu().relu().sum((1, 2))
+
+    model, kernels = wrap(Function(forward, net=linear()), 1, micro_batch="auto"), []
+    leave_free(80)
+    gc.disable()
+    try:
+        before, module = torch.cuda.memory_allocated(), weakref.ref(model.module)
+        for length in (1, 6, 1):
+            model.zero_grad()
+            with vgpu.trace() as trace:
+                model(randn(6 + len(kernels), length, 4)).sum().backward()
+            kernels.append(trace.total("kernels"))
+        assert kernels[2] <= kernels[0] < kernels[1] / 2
+        del model
+        assert module() is None
+        assert torch.cuda.memory_allocated() <= before
+    finally:
+        gc.enable()
 
 
 def test_auto_adds_no_work_when_all_fits():

@@ -94,8 +94,9 @@ def diagnose(error: BaseException, wrappers: Iterable[Any]) -> None:
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     history, place = max(users, key=lambda own: own.calls), _place(modules)
     card.is_for_weights = not {"dpfast.replicas.weights", "dpfast.replicas.gradients"}.isdisjoint(modules)
-    if place == "backward" and history.calls:  # a lane's gradients are on their way, and belong to no weight yet
-        trained = history.typical()[0].trained_bytes
+    if place == "backward":  # a lane's gradients are on their way, and belong to no weight yet
+        wanting = (own for own in _weights(_live(nn.Module)[0]) if own.requires_grad)
+        trained = _bytes(wanting, history.options.home, set())
         coming = min(trained, card.activations)
         card.is_for_weights |= max(coming, card.wanted) < trained
         card.gradients, card.activations = card.gradients + coming, card.activations - coming
@@ -127,11 +128,10 @@ def _measure(device: torch.device, message: str) -> _Card:
     card = _Card(device, total, wanted, max(0, total - free - torch.cuda.memory_reserved(device)))
     seen: set[int] = set()
     objects = _live(nn.Module, torch.optim.Optimizer, Store)
-    tables = (vars(own).get(name) for own in objects[0] for name in (_torch.PARAMETERS, _torch.BUFFERS))
-    weights = [tensor for table in tables if type(table) is dict for tensor in table.values()]
+    weights = _weights(objects[0])
     copies = (copy for mirror in all_mirrors() for bucket, _ in mirror.buckets for copy in bucket.copies.values())
     card.weights = _bytes([*weights, *(view for copy in copies for view in copy.views)], device, seen)
-    card.gradients = _bytes((own.grad for own in weights if own is not None and own.is_leaf), device, seen)
+    card.gradients = _bytes((own.grad for own in weights if own.is_leaf), device, seen)
     states = [vars(optimizer).get("state", {}) for optimizer in objects[1]]
     card.state = _bytes((value for state in states for value in _state_values(state)), device, seen)
     card.is_spread = any(isinstance(state, ShardedState) for state in states)
@@ -205,6 +205,12 @@ def _live(*classes: type) -> list[list[Any]]:
     """`isinstance` would ask each proxy for its class, and so run its code."""
     found = [own for own in gc.get_objects() if issubclass(type(own), classes)]
     return [[own for own in found if issubclass(type(own), cls)] for cls in classes]
+
+
+def _weights(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """With the buffers. A module may be half built, or keep its members in C++."""
+    tables = (vars(module).get(name) for module in modules for name in (_torch.PARAMETERS, _torch.BUFFERS))
+    return [own for table in tables if type(table) is dict for own in table.values() if isinstance(own, Tensor)]
 
 
 def _state_values(state: Any) -> Iterator[Any]:

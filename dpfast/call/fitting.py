@@ -154,7 +154,7 @@ class _Try:
         self.task: Task | None = None
         self.has_run = False
         self.is_chosen = before is not None  # or else `rows` is just what the last call had
-        self.is_measured = before is not None and before.is_measured
+        self.is_measured: bool = before is not None and before.is_measured
         self.losses = Losses()
         self._limit: float = before._limit if before else math.inf  # the most rows that may yet fit
         self._allowed: list[float] = []  # the rows for which each shard had room
@@ -269,7 +269,8 @@ class _Try:
 
     def _shrink(self, limit: int, allowed: float) -> None:
         self._limit = min(self._limit, limit)
-        self._next = (min(self._evenly(min(self._limit, allowed)) or limit, *self._next, limit),)
+        rows = self._evenly(min(self._limit, allowed)) or limit
+        self._next = (min(rows, limit, *filter(None, self._next)),)
 
     def _evenly(self, allowed: float) -> int | None:
         """The fewest rows that need no more micro-batches than `allowed` would. None if that is one."""

@@ -21,7 +21,8 @@ def recovering(options: Options, balance: Balance, *pipelines: object) -> Iterat
     device = _torch.current_device() if options.home.type == "cuda" else None
     try:
         yield
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
+        free_frames(error)  # they may hold a mode that was never left, which restores the grad mode as it is freed
         torch.set_grad_enabled(grad)
         if device is not None:
             streams.recover(own, device)

@@ -44,7 +44,8 @@ _PARTS: dict[Any, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 # These show what they hold only to the cycle collector.
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), operator.itemgetter, CACHE)
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, operator.itemgetter, CACHE)
+_VIEWS += (type({}.keys()), type({}.values()), type({}.items()))
 # By name, since many have none to import. Each is a constant, or is opened by the walk, or changes only in methods
 # that the trace refuses.
 _NAMES = (

@@ -36,10 +36,10 @@ class Past:
         image.token(snapshot.root)
         if task.guard.proof is None:
             hooks = (hook for at in snapshot.hooked for name in _HOOKS for hook in snapshot.states[at][name].values())
-            for given in (*hooks, *(cls.forward for cls in set(map(type, snapshot.modules)))):
+            for given in (*hooks, *{type(module).forward for module in snapshot.modules}):
                 for function in (given, getattr(given, "func", None), type(given).__call__):
                     if isinstance(function, (types.FunctionType, types.MethodType)):
-                        image.enter(function.__code__, function.__globals__)
+                        image.enter(function.__code__, function.__globals__)  # type: ignore[union-attr]
         self._objects = numbers_of(task.arguments)[1]
         image.include(self._objects, "an argument")
 

@@ -177,6 +177,8 @@ class Pipeline:
                 else:
                     proof.stop, record.lane_error = _stop_for(error), None if is_verdict else error
                 free_frames(error)
+                if is_verdict:  # the watch holds it in a cycle, and its frames lead to this call's arguments and output
+                    error.__traceback__ = error.__context__ = None
             finally:
                 guard.undo()
         assert proof is not None

@@ -44,11 +44,17 @@ class Unreplicated:
         if proof.way is not None:
             return self._run(request, proof, stop, proof.way, None, record)
         first: Exception | None = None
+        written = list(request.snapshot.tensors[request.snapshot.bounds.parameters :])
         for way in once.WAYS:
             is_last = way == once.WAYS[-1]
             try:
                 with self.undone_on_error(request, keeps_errors=is_last and not may_refuse) as journal:
-                    output = self._run(request, proof, stop, way, journal, record)
+                    # Some code fails under any mode, so the last way has none, and saves what the others have written.
+                    journal.save(written if is_last and may_refuse else ())
+                    try:
+                        output = self._run(request, proof, stop, way, None if is_last else journal, record)
+                    finally:
+                        written += journal.tensors
             except Exception as error:
                 if (is_out_of_memory(error) and first is None) or _torch.ends_recomputation(error):
                     raise

@@ -223,8 +223,7 @@ class Guard:
                 assigned = _assignments(replica, snapshot, thorough=True)
                 self._judge(watch, replica, given, writes, assigned)
                 layout, ends = watch.layout(output[0]), self._ends(trail, output, [*writes, *assigned])
-                if not options.micro_batch:  # whose hooks would run forward again for a saved tensor
-                    watch.probe()
+                watch.probe()
                 if watch.has_probed and (late := {w.form for w in image.writes()} - {w.form for w in writes}):
                     raise Stop(f"the backward of an autograd Function writes to {late.pop()[0]}")
                 watch.functions.steps |= ends

@@ -23,6 +23,10 @@ class Journal:
         self._entries: list[tuple[Tensor, Tensor, Tensor | None]] = []  # the tensor, its memory then, and the values
         self._saved: set[Any] = set()
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _, _ in self._entries]
+
     def is_new(self, tensor: Tensor) -> bool:
         storage = storage_of(tensor)
         return storage is None or storage in self._made

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dpfast import ShardedOptimizer
 from dpfast import optimizer as sharding
@@ -223,6 +224,42 @@ def test_ctrl_c_while_the_state_moves_leaves_the_old_or_the_new(action, stride):
         optimizer.load_state_dict(old)
         assert_close(optimizer.state_dict()["state"], old["state"])
     assert point > stride
+
+
+class Full(TorchDispatchMode):
+    """The allocation with this number fails."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.left = number
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.left -= (allocates := not op.is_view and not op._schema.is_mutable and op.namespace == "aten")
+        if allocates and self.left == -1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("action", ["first step", "step", "save", "load", "read"])
+def test_running_out_of_memory_at_each_allocation(action, monkeypatch):
+    monkeypatch.setattr(sharding, "ROUND_BYTES", 1024)
+    other = small(2)[0].state_dict()
+    for number in itertools.count():
+        optimizer, param = small(int(action != "first step"))
+        run = {
+            "save": optimizer.state_dict,
+            "load": functools.partial(optimizer.load_state_dict, other),
+            "read": functools.partial(optimizer.state.get, param),
+        }.get(action, optimizer.step)
+        before = thread_state()
+        with contextlib.suppress(torch.OutOfMemoryError), Full(number) as full:
+            run()
+        assert thread_state() == before
+        assert_resumes_as_it_goes_on(optimizer)
+        if full.left >= 0:
+            break
+    assert number > 2
 
 
 @pytest.mark.virtual

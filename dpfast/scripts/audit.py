@@ -65,7 +65,8 @@ def audit(program: Program, allowed: Collection[str], undo: contextlib.ExitStack
     except SystemExit as stop:
         if failed := stop.code not in (None, 0):
             ending = f"The script gave up, with {stop.code!r}."
-    except BaseException:  # noqa: BLE001 - the verdicts so far are still worth showing
+    except BaseException as error:  # noqa: BLE001 - the verdicts so far are still worth showing
+        pilot.roster.diagnose(error)
         say(traceback.format_exc().rstrip())
         ending, failed = "The script failed with the error above.", True
     if os.getpid() != process:  # a child that the script has forked
@@ -78,8 +79,8 @@ class _Pilot:
     """Follows the script, and stops it once there is no more to learn."""
 
     def __init__(self, sandbox: Sandbox, allowed: Collection[str], undo: contextlib.ExitStack) -> None:
-        self._sandbox, self._roster = sandbox, Roster(undo)
-        self._auditor = Auditor(self._roster, "batchnorm" in allowed, undo)
+        self._sandbox, self.roster = sandbox, Roster(undo)
+        self._auditor = Auditor(self.roster, "batchnorm" in allowed, undo)
         self._notes: dict[str, None] = {}
         self._save_folders: set[str] = set()
         self._steps_told = 0
@@ -90,24 +91,24 @@ class _Pilot:
 
     def finish(self, ending: str, was_stopped: bool = True, failed: bool = False) -> NoReturn:
         self._auditor.close(was_stopped)
-        status, lines = conclude(self._auditor, self._roster, [*self._notes, ending], was_stopped, failed)
+        status, lines = conclude(self._auditor, self.roster, [*self._notes, ending], was_stopped, failed)
         for folder in self._save_folders:  # the real run might resume from half a checkpoint
             self._sandbox.overlay.take_back(folder, since=_FIRST_CALL)
         say(*lines)
         self._sandbox.leave(status)
 
     def _has_met_all(self) -> bool:
-        return bool(self._auditor.verdicts) and not any(entry.is_waiting for entry in self._roster.entries)
+        return bool(self._auditor.verdicts) and not any(entry.is_waiting for entry in self.roster.entries)
 
     def _before_call(self, *call: Any, own_code: Any = None) -> None:
         self._sandbox.overlay.mark(_FIRST_CALL)
         self._auditor(*call, own_code=own_code)
-        if self._roster.steps and self._auditor.idle_calls >= _IDLE_CALLS and self._has_met_all():
+        if self.roster.steps and self._auditor.idle_calls >= _IDLE_CALLS and self._has_met_all():
             self.finish(f"The script was stopped after {_IDLE_CALLS} calls that brought nothing new.")
 
     def _before_step(self, *_: Any) -> None:
         self._auditor.step += 1
-        if (steps := self._roster.steps) > self._steps_told:
+        if (steps := self.roster.steps) > self._steps_told:
             self._steps_told = steps
             say(f"dpfast: the script is at its optimizer step {steps}")
         if steps >= (_FEWEST_STEPS if self._has_met_all() else _MOST_STEPS):
@@ -118,5 +119,5 @@ class _Pilot:
         self._notes[f"The script did not write {path}."] = None
         self._save_folders.add(os.path.dirname(locate(path)))
         is_failing = sys.exc_info()[1] is not None  # the save may be in a `finally` block
-        if not self._roster.steps and self._auditor.idle_calls >= _FEWEST_STEPS and not is_failing:
+        if not self.roster.steps and self._auditor.idle_calls >= _FEWEST_STEPS and not is_failing:
             self.finish("The script was stopped at that save.")

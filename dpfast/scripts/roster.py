@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import sys
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch
+from ..call.diagnosis import diagnose
 from ..call.history import History
 from ..wrapper import FastDataParallel
 from . import stand_in
@@ -82,6 +84,10 @@ class Roster:
             self.entries.append(Entry(class_name(module), weakref.ref(module), _users_line(model)))
             self._by_module[module] = self.entries[-1]
         return self._by_module[module]
+
+    def diagnose(self, error: BaseException) -> None:
+        """If it is out of memory. A wrapper may be gone by now, and its history is all that the diagnosis reads."""
+        diagnose(error, [types.SimpleNamespace(_history=entry.history) for entry in self.entries if entry.history])
 
     def _made(self, model: FastDataParallel[Any]) -> None:
         entry = self.of(model)

@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 import textwrap
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _torch
 from ..call.advice import MIB
-from ..call.diagnosis import diagnose
 from ..report import describe
 from ..wrapper import FastDataParallel
 from .program import Program, UsageError
@@ -57,8 +55,7 @@ def run(program: Program, undo: contextlib.ExitStack) -> int:
         try:
             program.run(undo)
         except Exception as error:
-            # A wrapper may be gone by now, and its history is all that the diagnosis reads.
-            diagnose(error, [SimpleNamespace(_history=entry.history) for entry in roster.entries if entry.history])
+            roster.diagnose(error)
             raise
         finally:
             if not isinstance(sys.exc_info()[1], UsageError):

@@ -256,6 +256,14 @@ def test_a_job_that_fits_under_run_is_checked(check, code, size, flags, rows):
     assert (result.status, "the rows after the first" in result.gaps) == (0, rows == "some"), result.err
 
 
+@pytest.mark.long
+@pytest.mark.virtual
+def test_a_job_that_does_not_fit_gets_the_diagnosis(check):
+    leave_free(*[200 * MIB] * 4)
+    result = check("wrap(nn.Linear(4, 4))(x).new_empty(1 << 28)")
+    assert (result.status, "cuda:0 ran out of memory in the loss" in result.err) == (2, True), result.err
+
+
 @dataclasses.dataclass
 class Sample:
     x: torch.Tensor

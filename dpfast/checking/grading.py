@@ -131,7 +131,8 @@ def _has_another_form(found: Comparison) -> bool:
 
 
 def _batchnorm_gap(found: Comparison, rows: int) -> str:
-    share = -(-rows // len(found.trial.options.devices))
+    share, most = -(-rows // len(found.trial.options.devices)), found.trial.options.micro_batch
+    share = min(share, most) if isinstance(most, int) else share
     gap = max((own.size for own in found.differences if own.kind == "output"), default=0.0)
     effect = f"The outputs differ by {gap:.2g} of their largest value." if gap else found.faults[0].words
     return f"Only BatchNorm differs, as under DDP: it takes its statistics from {share} of the {rows} rows. {effect}"

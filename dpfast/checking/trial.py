@@ -217,6 +217,7 @@ class Trial:
         for device in gpus:
             torch.cuda.reset_peak_memory_stats(device)
         with contextlib.ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)  # or the caller's autocast would keep the copy's weights
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self.call.has_gradients))
             stack.enter_context(warnings.catch_warnings())

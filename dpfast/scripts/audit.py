@@ -100,9 +100,9 @@ class _Pilot:
     def _has_met_all(self) -> bool:
         return bool(self._auditor.verdicts) and not any(entry.is_waiting for entry in self.roster.entries)
 
-    def _before_call(self, *call: Any, own_code: Any = None) -> None:
+    def _before_call(self, *call: Any, **how: Any) -> None:
         self._sandbox.overlay.mark(_FIRST_CALL)
-        self._auditor(*call, own_code=own_code)
+        self._auditor(*call, **how)
         if self.roster.steps and self._auditor.idle_calls >= _IDLE_CALLS and self._has_met_all():
             self.finish(f"The script was stopped after {_IDLE_CALLS} calls that brought nothing new.")
 

@@ -55,7 +55,9 @@ class Verdict:
         """A call whose numbers went into no loss, such as a dummy one, gives way to those whose numbers did."""
         has_met_loss = any(own.has_met_loss for own in self.inspections)
         counted = [own for own in self.inspections if not (has_met_loss and own.awaits_loss)]
-        return max(reversed(counted), key=lambda own: own.result.grade)
+        worst = max(reversed(counted), key=lambda own: own.result.grade)
+        is_open = worst.result.grade < Grade.WRONG and counted[-1].result.grade is Grade.unchecked
+        return counted[-1] if is_open else worst  # a dummy batch must not pass for the real one
 
 
 class Auditor:
@@ -156,7 +158,7 @@ def _weigh(inspection: Inspection, _model: object, loss: Loss) -> None:
 
 def _digest(arguments: Any) -> Any:
     """Equal for a batch that is given again, and hardly ever otherwise."""
-    parts = []
+    parts: list[Any] = []
 
     def note(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

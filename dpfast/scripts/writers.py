@@ -76,8 +76,8 @@ class Writers:
                     return real(*args[:at], chosen, *args[at + 1 :], **kwargs)
                 return real(*args, **kwargs | {writer.keywords[0]: chosen})
             result = real(*args, **kwargs)
-            if writer.kind == "checkpoint" and isinstance(getattr(path, "name", None), str) and self._has_begun():
-                self._checkpoint(path.name, None)  # takes back the file that the script has opened for it
+            if writer.kind == "checkpoint" and isinstance(file := getattr(path, "name", 0), str) and self._has_begun():
+                self._checkpoint(file, None)  # takes back the file that the script has opened for it
             return result
 
         if holder:

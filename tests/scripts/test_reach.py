@@ -50,6 +50,14 @@ def test_dummy_batch_hides_nothing(command, script, dummy, steps):
     assert (result.status, verdicts(result)[0]) == (1, "WRONG: Centre.forward, in training mode")
 
 
+def test_dummy_batch_does_not_pass_for_one_that_cannot_be_checked(command, script):
+    code = "class Noisy(Sound):\n    def forward(self, x): return x * torch.tensor(list(os.urandom(2))).add(1).to(x)\n"
+    result = command(
+        "check", script(f"{START}import os\n{code}m = nn.DataParallel(Noisy()); m(batch() * 0); m(batch())")
+    )
+    assert (result.status, verdicts(result)) == (2, ["unchecked: Noisy.forward, in training mode"])
+
+
 def test_sound_script_gets_three_steps_and_one_check_in_each_mode(command, script):
     result = command("check", script(f"{START}train(nn.DataParallel(Sound()), 99)"))
     assert (result.status, result.out, result.err.count("checking")) == (0, "step\n" * 3, 2)

@@ -82,6 +82,8 @@ class Inspection:
         except Exception:  # noqa: BLE001 - such as an index of the second GPU's entry
             return
         split = result.split or got
+        if loss.unpacks and any(split.get(name, own).shape != own.shape for name, own in got.items()):
+            return
         try:
             parts = _parts(loss(split, False), split)
         except Exception:  # noqa: BLE001 - the trial below says what it is
@@ -91,7 +93,9 @@ class Inspection:
         if not any(wanted.values()):
             return
         ratios = {name: parts[name] / wanted[name] for name in parts.keys() & wanted.keys() if wanted[name]}
-        if loss.divides_by({lanes, max(self._gpus, 1)}):  # that count is 1 on one device
+        if loss.divides_by(
+            {lanes, max(self._gpus, 1), *(got[name].numel() for name in wanted)}
+        ):  # that count is 1 on one device
             loss.factors = {name: lanes for name, ratio in ratios.items() if ratio > lanes**0.5}
             ratios = {name: ratio / loss.factors.get(name, 1) for name, ratio in ratios.items()}
         limit = max(Tolerance([]).of(result.one[name].dtype) for name in wanted)

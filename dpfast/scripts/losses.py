@@ -100,6 +100,11 @@ class Loss:
         self.factors: dict[str, float] = {}  # by output: what the script's own count of GPUs changes on one device
         self.scale = 1.0  # takes out a GradScaler's, which would overflow
 
+    @property
+    def unpacks(self) -> bool:
+        """Whether Python has taken entries one by one. It has then taken as many as the script happened to get."""
+        return any(isinstance(own, _Step) and own.index is not None for own in _nodes(self._ends))
+
     def divides_by(self, counts: Collection[int]) -> bool:
         steps = (own for own in _nodes(self._ends) if isinstance(own, _Step))
         numbers = (

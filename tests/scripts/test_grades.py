@@ -86,7 +86,7 @@ WRONG = {
 def test_a_loss_that_combines_the_gpus_numbers_rightly_passes(check, code):
     result = check(code)
     assert (result.status, result.grades) == (0, ["ok"]), result.err
-    assert "combines" not in result.gaps
+    assert ("combines" in result.gaps) == ("sum(l." in code and torch.cuda.device_count() < 2)
 
 
 @pytest.mark.parametrize(("code", "words"), WRONG.values(), ids=WRONG)
@@ -120,7 +120,9 @@ def test_a_loss_that_cannot_be_followed_is_named(check):
 
 @pytest.mark.long
 def test_the_script_sees_its_loss_as_a_plain_tensor(check, command, script):
-    uses = "print(l, f'{l.mean():.3f}', l.tolist(), n.shape, l.detach().cpu().numpy(), copy.deepcopy(n), l[None].T)"
+    uses = (
+        "print(l, f'{l.mean():.3f}', l.tolist(), n.shape, l.detach().cpu().numpy(), copy.deepcopy(n), l.view(1, -1).T)"
+    )
     code = "import copy\n" + tagger(f"{uses}; return l.mean()", steps=2)
     assert check(code).out == command("run", script(START + code)).out != ""
 

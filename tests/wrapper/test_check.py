@@ -154,7 +154,7 @@ def test_weights_that_forward_writes_are_compared():
 @pytest.mark.parametrize("hold", [list, tuple, lambda tensors: {"a.b": tensors[0]}])
 def test_tensors_in_containers_are_state_and_stay_as_they_were(hold):
     def forward(self, x):
-        next(iter(self.sums.values() if isinstance(self.sums, dict) else self.sums)).add_(x.sum(0))
+        next(iter(self.sums.values() if isinstance(self.sums, dict) else self.sums)).lerp_(x.mean(0), 0.5)
         self.seen["rows"].append(len(x))
         return x
 

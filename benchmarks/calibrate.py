@@ -37,14 +37,12 @@ from benchmarks.timeline.cases import Case
 from benchmarks.timeline.hosts import Host
 from tests.vgpu import recording
 
-WARMUP = 4  # graphs are captured in these
-
 
 def measured_ms(name: str, contestant: str, gpus: list[torch.device]) -> float:
     workload, used = workloads.WORKLOADS[name], gpus[:1] if contestant == "one" else gpus
     model, optimizer = workload.prepare(contestant, [gpu.index for gpu in used])
-    step = functools.partial(workload.step, model, optimizer, *workload.batch(len(used)))
-    timing.seconds(step, used, WARMUP)
+    step = workload.stepper(model, optimizer, len(used))
+    timing.seconds(step, used, workloads.WARM_UP)
     rounds, repeats = (3, 4) if MACHINE.real else (1, 1)  # several in a row, so that the host can run ahead
     return 1e3 * timing.medians({"": functools.partial(timing.seconds, step, used, repeats)}, rounds, warmup=0)[""]
 
@@ -67,7 +65,7 @@ def measured_rows(name: str, contestants: Sequence[str], gpus: list[torch.device
 def predict(rows: list[dict[str, Any]], case: Case, host: Host) -> None:
     """Both predictions have this machine's GPUs and links. The first has the assumed host, and the second this one."""
     try:
-        store.record_missing([case.key(row["contestant"]) for row in rows], case.folder)
+        store.record_missing([key for row in rows for key in case.keys(row["contestant"])], case.folder)
     except store.RecordingError as error:
         for row in rows:
             row["skipped"] = f"no prediction: {error}"
@@ -87,7 +85,7 @@ def step_line(row: dict[str, Any]) -> dict[str, Any]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workloads", nargs="+", choices=cases.WORKLOADS, default=cases.WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=cases.WORKLOADS, default=list(cases.PLAIN))
     parser.add_argument("--budget", type=float, default=math.inf, help="start no workload after this many seconds")
     parser.add_argument("--keep", type=Path, default=store.FOLDER, help="where recordings are kept and reused")
     parser.add_argument("--json", type=Path, default=machine.RESULTS / "calibrate.json")

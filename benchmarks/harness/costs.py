@@ -43,9 +43,9 @@ class Costs:
         self.readings = self._host() | self._device() | self._links()
 
     def host(self) -> hosts.Host:
-        """The assumed host, scaled to this one's time for a typical op, and for the wrappers' own Python."""
+        """The assumed host, scaled to this one's time for a typical op, and for Python."""
         measured, assumed, _ = self.readings[OP]
-        return hosts.Host(measured / (assumed or measured), wrapper_slowness=self.readings["Python's time"].measured)
+        return hosts.Host(measured / (assumed or measured), python_slowness=self.readings["Python's time"].measured)
 
     def machine(self) -> machines.Machine:
         """Efficiencies are part of what was measured."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dpfast.lanes import workers
 from dpfast.links import Route, transfer
+from dpfast.links.issue import _pinned
 
 _ROUTE = Route()
 
@@ -20,6 +21,11 @@ _ROUTE = Route()
 def new_threads() -> contextlib.AbstractContextManager[Any]:
     """Wrappers made in this block share no thread with older ones, so a profile hook for new threads reaches all."""
     return mock.patch.object(workers, "_pools", weakref.WeakValueDictionary())
+
+
+def forget_rings() -> None:
+    """Let go of the pinned memory that a process keeps for GPUs without peer access. No wrapper may be in use."""
+    _pinned.cache_clear()
 
 
 def watches(model: Any) -> int:

@@ -43,13 +43,13 @@ def verdicts(figures: Sequence[Figure]) -> str:
 def markdown(rows: Sequence[Mapping[str, object]]) -> str:
     """The keys are the headings. The columns are padded, so that the table also reads well in a terminal."""
     headings = list({heading: None for row in rows for heading in row})
-    cells = [headings, *([_cell(row.get(heading, "")) for heading in headings] for row in rows)]
+    cells = [headings, *([cell(row.get(heading, "")) for heading in headings] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells) if rows else ""
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.2f}" if abs(value) < 10 else f"{value:.1f}" if abs(value) < 100 else f"{value:,.0f}"
     return f"{value:,}" if isinstance(value, int) else str(value)

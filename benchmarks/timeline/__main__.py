@@ -10,80 +10,75 @@ published  the simulator against published times
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
+import functools
 import gc
+import itertools
 import json
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..harness.tables import Figure, markdown, verdicts
-from . import goals, published, store
-from .cases import CONTESTANTS, WORKLOADS, Case
+from ..harness.tables import markdown
+from . import goals, published, results, store
+from .cases import CONTESTANTS, LOOPS, WORKLOADS, Case
 from .explain import explain
 from .hosts import HOSTS
 from .machines import MACHINES
 from .replay import Replay, chrome_trace
 
-GIB, MIB = 1 << 30, 1 << 20
-Cases = dict[tuple[str, str], Case]
-_USUAL = {"hosts": ["ddp", "dpfast"], "explain": ["dpfast"], "memory": ["one", "dp", "dpfast", "sharded", "graphs"]}
+Entrants = list[tuple[str, Case, list[str]]]  # a machine's name, a case on it, and its contestants
+_SHOWN = {
+    "steps": ["one", "ddp", "dp", "dpfast", "graphs"],
+    "memory": ["one", "dp", "dpfast"],
+    "hosts": ["ddp", "dpfast"],
+    "explain": ["dpfast"],
+}
 
 
-def rows_of(cases: Cases, contestants: Sequence[str], timed: bool) -> list[dict[str, Any]]:
-    rows = []
-    for (machine, workload), case in cases.items():
-        row: dict[str, Any] = {"machine": machine, "workload": workload}
-        row |= {name: case.milliseconds(name) for name in contestants if timed}
-        recordings = {name: case.recording(name) for name in contestants if name != "ddp"}
-        for field in ("peak_bytes", "pinned_bytes", "warnings"):
-            row[field] = {name: getattr(recording, field) for name, recording in recordings.items()}
-        rows.append(row)
-    return rows
+def entrants(options: argparse.Namespace) -> Entrants:
+    """Unless they are asked for, graphs are left out of the cases where they have no target."""
+    found = []
+    for machine, workload, loop in itertools.product(options.machines, options.workloads, options.loops):
+        shown = [
+            name for name in _SHOWN[options.table] if name != "graphs" or goals.counts_graphs(machine, workload, loop)
+        ]
+        case = Case(workload, MACHINES[machine], HOSTS[options.host], options.keep, loop, options.recordings)
+        found.append((machine, case, options.contestants or shown))
+    return found
 
 
-def times_line(row: dict[str, Any]) -> dict[str, Any]:
-    line = {title: row[name] for name, title in CONTESTANTS.items() if name in row}
-    for ours, other in (("dpfast", "dp"), ("dpfast", "ddp"), ("graphs", "ddp")):
-        if ours in row and other in row:
-            line[f"{ours} / {CONTESTANTS[other]}"] = row[ours] / row[other]
-    return line
-
-
-def memory_line(row: dict[str, Any]) -> dict[str, Any]:
-    line = {}
-    for name, (first, *others) in row["peak_bytes"].items():
-        line[CONTESTANTS[name]] = f"{first / GIB:.2f}" + (f" / {max(others) / GIB:.2f}" if others else "")
-    if "dpfast" in row["pinned_bytes"]:
-        line["dpfast's pinned MiB"] = f"{row['pinned_bytes']['dpfast'] / MIB:.0f}"
-    return line
-
-
-def report(cases: Cases, options: argparse.Namespace) -> list[Figure]:
+def report(cases: Entrants, options: argparse.Namespace) -> bool:
+    """Whether every target is met."""
     timed = options.table == "steps"
-    rows = rows_of(cases, options.contestants, timed)
+    row_of = functools.partial(results.row_of, timed=timed)
+    with ProcessPoolExecutor(options.jobs) if options.jobs > 1 else contextlib.nullcontext() as pool:
+        rows = list((pool.map if pool else map)(row_of, *zip(*cases, strict=True)))
     if timed:
-        print(f"Simulated milliseconds for a step, with the {options.host} host:\n")
+        print(f"Simulated milliseconds for a step, with the {options.host} host.", end=" ")
+        print(f"Each is a median, with the range of its recordings ({options.recordings} of each):")
     else:
-        print("Peak GiB on virtual GPUs, as the first GPU / the fullest of the others:\n")
-    line = times_line if timed else memory_line
-    print(markdown([{"Machine": row["machine"], "Workload": row["workload"], **line(row)} for row in rows]))
+        print("Peak GiB on virtual GPUs, as the first GPU / the fullest of the others:")
+    figures = goals.figures(rows)
+    print("", (results.times if timed else results.memory)(rows), sep="\n")
+    print("", results.extremes(rows), "", results.goals(figures), sep="\n")
     for row in rows:
         for name, warnings in row["warnings"].items():
-            print(*(f"\n{row['machine']}, {row['workload']}, {name} warned: {text}\n" for text in warnings), end="")
-    figures = [figure for goal in (goals.of_times, goals.of_memory) for row in rows for figure in goal(row)]
-    print(f"\n{verdicts(sorted(figures, key=lambda figure: figure.name.split(':')[0]))}")
+            for text in warnings:
+                print(f"\n{row['machine']}, {row['workload']}, {row['loop']}, {name} warned: {text}")
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps(rows, indent=1) + "\n")
-    return figures
+    return all(figure.met for figure in figures)
 
 
-def other_hosts(cases: Cases, contestants: Sequence[str]) -> str:
+def other_hosts(cases: Entrants) -> str:
     rows = []
-    for (machine, workload), case in cases.items():
-        row: dict[str, Any] = {"Machine": machine, "Workload": workload}
+    for machine, case, contestants in cases:
+        row: dict[str, Any] = {"Machine": machine, "Workload": case.workload, "Loop": case.loop}
         for title, host in HOSTS.items():
             time = dataclasses.replace(case, host=host).milliseconds
             row |= {f"{name}, {title} host": time(name) / time("ddp") for name in contestants if name != "ddp"}
@@ -91,54 +86,60 @@ def other_hosts(cases: Cases, contestants: Sequence[str]) -> str:
     return f"Simulated step time over DDP's, on the same host:\n\n{markdown(rows)}"
 
 
-def write_traces(cases: Cases, contestants: Sequence[str], folder: Path) -> None:
+def write_traces(cases: Entrants, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for (machine, workload), case in cases.items():
+    for machine, case, contestants in cases:
         for name in contestants:
             spans = Replay(case.step(name), case.machine, case.host, trace=True).spans
-            (folder / f"{machine}.{workload}.{name}.json").write_text(json.dumps(chrome_trace(spans)))
+            (folder / f"{machine}.{case.workload}.{case.loop}.{name}.json").write_text(json.dumps(chrome_trace(spans)))
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.timeline", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("table", nargs="?", choices=["steps", *_USUAL, "published"], default="steps")
+    parser.add_argument("table", nargs="?", choices=[*_SHOWN, "published"], default="steps")
     parser.add_argument("--machines", nargs="+", choices=MACHINES, default=list(MACHINES))
-    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "bert-bf16-weights"], default=WORKLOADS)
-    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, help="default: all that the table shows")
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "bert-bf16-weights"], default=list(WORKLOADS))
+    parser.add_argument("--loops", nargs="+", choices=LOOPS, help="default: both for steps, and else ahead")
+    parser.add_argument("--recordings", type=int, help="of each case (default: 3 for steps and published, and else 1)")
+    parser.add_argument(
+        "--contestants", nargs="+", choices=CONTESTANTS, help="sharded and no_extension run only if named"
+    )
     parser.add_argument("--host", choices=HOSTS, default="real")
     parser.add_argument("--json", type=Path, help="also write the rows of steps or memory here")
     parser.add_argument("--traces", type=Path, help="a folder for timelines, to open in ui.perfetto.dev")
     parser.add_argument("--keep", type=Path, default=store.FOLDER, help="where recordings are kept and reused")
-    parser.add_argument("--jobs", type=int, default=1, help="how many processes record at once (default: 1)")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes work at once (default: 1)")
     parser.add_argument("--strict", action="store_true", help="exit with 1 if a target is missed")
     options = parser.parse_args(arguments)
-    if options.jobs < 1:
-        parser.error(f"--jobs is {options.jobs}. Give 1 or more.")
-    options.contestants = options.contestants or _USUAL.get(options.table, list(CONTESTANTS))
+    is_full = options.table in ("steps", "published")
+    options.loops = options.loops or (LOOPS if is_full else LOOPS[:1])
+    options.recordings = (3 if is_full else 1) if options.recordings is None else options.recordings
+    for name in ("jobs", "recordings"):
+        if getattr(options, name) < 1:
+            parser.error(f"--{name} is {getattr(options, name)}. Give 1 or more.")
     options.keep = options.keep.resolve()
     return options
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
-    host = HOSTS[options.host]
     if options.table == "published":
-        print(published.table(host, options.keep, options.jobs))
+        print(published.table(HOSTS[options.host], options.keep, options.jobs, options.recordings))
         return 0
-    cases = {(m, w): Case(w, MACHINES[m], host, options.keep) for m in options.machines for w in options.workloads}
-    needed = [*options.contestants, *["ddp"] * (options.table == "hosts")]
-    store.record_missing([case.key(name) for case in cases.values() for name in needed], options.keep, options.jobs)
+    cases, also = entrants(options), ["ddp"] * (options.table == "hosts")
+    keys = [key for _, case, contestants in cases for name in (*contestants, *also) for key in case.keys(name)]
+    store.record_missing(keys, options.keep, options.jobs)
     if options.traces:
-        write_traces(cases, options.contestants, options.traces)
+        write_traces(cases, options.traces)
     if options.table == "hosts":
-        print(other_hosts(cases, options.contestants))
+        print(other_hosts(cases))
     elif options.table == "explain":
-        for (machine, workload), case in cases.items():
-            for name in options.contestants:
-                print(f"## {machine}, {workload}, {name} (simulated)\n\n{explain(case, name)}\n")
-    elif not all(figure.met for figure in report(cases, options)) and options.strict:
+        for machine, case, contestants in cases:
+            for name in contestants:
+                print(f"## {machine}, {case.workload}, {case.loop}, {name} (simulated)\n\n{explain(case, name)}\n")
+    elif not report(cases, options) and options.strict:
         return 1
     return 0
 

@@ -1,4 +1,4 @@
-"""What a recording holds. It knows sizes, order and the wrapper's own CPU time, and nothing of any GPU's speed."""
+"""What a recording holds. It knows sizes, order and the CPU time of Python, and nothing of any GPU's speed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 HOST = -1  # as a copy's source or target
 MAIN = "main"
 
-Kind = Literal["kernel", "copy", "ring", "record", "wait", "sync", "replay", "fork", "join", "grad", "host"]
+Kind = Literal[
+    "kernel", "copy", "ring", "record", "wait", "sync", "replay", "fork", "join", "signal", "await", "grad", "host"
+]
 
 
 class Stream(NamedTuple):
@@ -36,15 +38,16 @@ class Effort(NamedTuple):
     functions: int = 0  # forwards and backwards of autograd Functions written in Python
     native_calls: int = 0  # from the wrapper's Python into its C++, which lets go of the GIL
     copied_bytes: int = 0  # within host memory
-    measured: float = 0.0  # CPU seconds of the wrapper's own code
+    measured: float = 0.0  # CPU seconds of all Python, and of the wrapper's C++
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(slots=True)  # a frozen one is slow to make and to load
 class Entry:
     """One call of one thread.
 
-    "fork" and "join" bracket the part of the main thread during which other threads run. "ring" is an NCCL collective,
-    "replay" launches a graph, "grad" says that a parameter's gradient is complete, and "host" is effort alone.
+    "fork" and "join" bracket the part of the main thread during which other threads run. A thread may "await" the
+    "signal" of another, which is a `threading.Event`. "ring" is an NCCL collective, "replay" launches a graph, "grad"
+    says that a parameter's gradient is complete, and "host" is effort alone.
     """
 
     kind: Kind
@@ -75,4 +78,4 @@ class Recording:
     step: Step
     peak_bytes: list[int]  # on each GPU
     pinned_bytes: int  # besides the batch
-    warnings: list[str]  # dpfast's
+    warnings: list[str]  # dpfast's, and its calls that did not run in the way that the workload is meant to show

@@ -1,4 +1,4 @@
-"""What the host pays to issue a step. Torch's and the driver's costs are assumed, and a wrapper's are measured."""
+"""What the host pays to issue a step. Torch's and the driver's costs are assumed, and Python's are measured."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Host:
 
     slowness: float = 1.0  # 0 is infinitely fast
     gil: bool = True
-    wrapper_slowness: float | None = None  # of the measured code, where that differs from `slowness`
+    python_slowness: float | None = None  # of the measured code, where that differs from `slowness`
 
     def cost(self, entry: Entry) -> Cost:
         effort, issued = entry.effort, not entry.free
@@ -52,7 +52,7 @@ class Host:
         )
         python, native = (self.slowness * sum(cost[side] * count for cost, count in counts) for side in (0, 1))
         native += self.slowness * effort.copied_bytes / HOST_COPY_BANDWIDTH
-        measured = effort.measured * (self.slowness if self.wrapper_slowness is None else self.wrapper_slowness)
+        measured = effort.measured * (self.slowness if self.python_slowness is None else self.python_slowness)
         handover = self.slowness * HANDOVER * (effort.calls + effort.native_calls)
         if entry.python:  # the assumed costs stand for typical Python, so a measured time replaces them if it is longer
             return Cost(max(measured, python), native, handover)

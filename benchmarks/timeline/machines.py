@@ -73,6 +73,7 @@ class Machine:
 
 
 MACHINES = {
+    "2x4090": Machine(2, 165 * TERA, 82.6 * TERA, 0.85, 1008 * GB, pcie=24 * GB, peer=None),
     "4x4090": Machine(4, 165 * TERA, 82.6 * TERA, 0.85, 1008 * GB, pcie=24 * GB, peer=None),
     "4xA100-PCIe": Machine(4, 312 * TERA, 19.5 * TERA, 0.70, 1935 * GB, pcie=24 * GB, peer=24 * GB),
     "8xA100-NVLink": Machine(8, 312 * TERA, 19.5 * TERA, 0.75, 2039 * GB, 24 * GB, peer=270 * GB, nccl_share=0.15),

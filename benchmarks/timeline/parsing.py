@@ -27,10 +27,13 @@ class _Thread:
     in_cpp_node: bool = False
     replaying: bool = False
 
+    @property
+    def in_python(self) -> bool:
+        return self.scope.owner == "python" or not (self.scope.owner or self.in_cpp_node)
+
     def entry(self, line: Line, kind: Any, **fields: Any) -> Entry:
-        python = self.scope.owner == "python" or not (self.scope.owner or self.in_cpp_node)
         stream = Stream(line.device, line.stream)
-        return Entry(kind, self.name, stream, self.scope.tag, python, self.replaying, **fields)
+        return Entry(kind, self.name, stream, self.scope.tag, self.in_python, self.replaying, **fields)
 
 
 def parse(lines: Sequence[Line], earlier_events: Mapping[int, tuple[int, int]]) -> Step:
@@ -43,7 +46,7 @@ def parse(lines: Sequence[Line], earlier_events: Mapping[int, tuple[int, int]]) 
     for at, line in enumerate(lines):
         thread = threads[line.thread]
         new = functools.partial(thread.entry, line)
-        if thread.scope.owner and line.spent and not thread.replaying:
+        if (thread.in_python or thread.scope.owner) and line.spent and not thread.replaying:
             step.append(new("host", effort=Effort(measured=line.spent)))
         match line.kind, *line.fields:
             case "scope", tag, owner:
@@ -83,6 +86,8 @@ def parse(lines: Sequence[Line], earlier_events: Mapping[int, tuple[int, int]]) 
                 thread.replaying = False
             case "grad", nbytes:
                 step.append(new("grad", nbytes=int(nbytes)))
+            case "signal" | "await", number:
+                step.append(new(line.kind, event=int(number)))
             case ("fork",):
                 step.append(new("fork"))
             case ("join",):
@@ -116,7 +121,7 @@ def _merged(step: Step) -> Step:
             result += [pending.pop(name) for name in sorted(pending)]
         if (before := pending.pop(entry.thread, None)) is not None:
             if (before.tag, before.python) == (entry.tag, entry.python):
-                entry = dataclasses.replace(entry, effort=Effort._make(map(operator.add, before.effort, entry.effort)))
+                entry.effort = Effort._make(map(operator.add, before.effort, entry.effort))
             else:
                 result.append(before)
         if entry.kind == "host":

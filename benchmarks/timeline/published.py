@@ -31,9 +31,11 @@ PUBLISHED = {
 }
 
 
-def table(host: Host, folder: Path, jobs: int) -> str:
-    cases = {name: (Case(row[0], row[2], host, folder), row[1].split("/")) for name, row in PUBLISHED.items()}
-    store.record_missing([case.key(side) for case, sides in cases.values() for side in sides], folder, jobs)
+def table(host: Host, folder: Path, jobs: int, recordings: int) -> str:
+    case_of = functools.partial(Case, host=host, folder=folder, recordings=recordings)
+    cases = {name: (case_of(row[0], row[2]), row[1].split("/")) for name, row in PUBLISHED.items()}
+    keys = [key for case, sides in cases.values() for side in sides for key in case.keys(side)]
+    store.record_missing(keys, folder, jobs)
     rows = []
     for name, (case, sides) in cases.items():
         simulated, published = functools.reduce(operator.truediv, map(case.milliseconds, sides)), PUBLISHED[name][3]

@@ -57,12 +57,16 @@ class Replay:
         threads: dict[str, list[int]] = collections.defaultdict(list)
         streams: dict[Stream, list[int]] = collections.defaultdict(list)
         after: dict[int, list[int]] = {}
-        fork = 0
+        fork, signals = 0, dict[int, int]()
         for at, entry in enumerate(self._step):
             fork = at if entry.kind == "fork" else fork
             earlier = [fork] if threads[entry.thread][-1:] < [fork] else []
             if entry.kind == "join":
                 earlier += [positions[-1] for positions in threads.values() if positions]
+            if entry.kind == "signal":
+                signals[entry.event] = at
+            if entry.kind == "await" and entry.event in signals:
+                earlier.append(signals[entry.event])
             if entry.kind in ("wait", "sync") and entry.event in self._records and not entry.lag:
                 earlier.append(self._records[entry.event])
             if entry.kind in ("kernel", "copy", "ring", "wait") or (

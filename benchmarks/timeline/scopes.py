@@ -18,7 +18,7 @@ from tests.vgpu import recording
 
 
 class Scope(NamedTuple):
-    """`owner` is "" for code whose host costs are assumed, and "python" or "native" for a wrapper's, which is timed."""
+    """`owner` is "python" or "native" for a wrapper's code, and "" for what would also run without one."""
 
     tag: str
     owner: str = ""
@@ -33,6 +33,7 @@ _FORKS = {
     ("torch.nn.parallel.parallel_apply", "parallel_apply"),
     ("torch.autograd.graph", "_engine_run_backward"),
 }
+_SET, _WAIT = threading.Event.set.__code__, threading.Event.wait.__code__
 _SERVANTS = ("tree", "kernels", "_torch", "links")  # these parts of dpfast take their caller's tag
 _TORCH_NATIVES = ("_broadcast", "_scatter", "_gather", "_nccl")  # what torch.nn.parallel.comm calls in torch._C
 
@@ -91,7 +92,7 @@ class Marker:
 
     @contextlib.contextmanager
     def marking(self) -> Iterator[None]:
-        """Add the lines `scope`, `fork` and `join` during one block. After it, all threads run at full speed again."""
+        """Add the lines `scope`, `fork`, `join`, `signal` and `await` in one block. After it, all run at full speed."""
         with _visible_methods():
             self._stacks = {}
             sys.setprofile(self._hook)
@@ -115,10 +116,14 @@ class Marker:
             stack.append(_scope_of(*(name := _name(frame)), before))
             if name in _FORKS:
                 recording.note("fork")
+            elif frame.f_code is _SET:
+                recording.note("signal", id(frame.f_locals["self"]))
         elif event == "return":
             stack.pop()
             if _name(frame) in _FORKS:
                 recording.note("join")
+            elif frame.f_code is _WAIT and argument:
+                recording.note("await", id(frame.f_locals["self"]))
         elif before.owner == "native":
             stack.pop()
         elif event == "c_call" and _is_native(argument):

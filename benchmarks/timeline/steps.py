@@ -7,9 +7,10 @@ of its records they wait for.
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from tests.vgpu.recording import Line
@@ -27,7 +28,7 @@ class _Place(NamedTuple):
 
     thread: str
     kind: str
-    calls: str  # the anchor before, and this one
+    calls: tuple[str, str]  # the anchor before, and this one
     devices: tuple[int, int]  # of those two
     number: int  # among the anchors that are alike in all that
 
@@ -41,8 +42,13 @@ def at_reference_speed(lines: Sequence[Line]) -> list[Line]:
         if line.kind == "slowness":
             slowness = next(around)
         else:
-            scaled.append(line._replace(spent=line.spent / slowness))
+            scaled.append(_taking(line, line.spent / slowness))
     return scaled
+
+
+def _taking(line: Line, seconds: float) -> Line:
+    """`_replace` is slow, and a step has tens of thousands of lines."""
+    return Line(*line[:-1], seconds)
 
 
 def split(lines: Sequence[Line]) -> list[list[Line]]:
@@ -74,20 +80,23 @@ def retimed(marked: Sequence[Line], timed: Sequence[Sequence[Line]]) -> list[Lin
             samples[place].append(sum(step[at].spent for at in stretch))
     lines, own = list(marked), _in_wrapper(marked)
     for at in {line.thread: at for at, line in reversed(list(enumerate(marked)))}.values():
-        lines[at] = lines[at]._replace(spent=0.0)  # a thread's first line has the time of steps that were not recorded
+        lines[at] = _taking(lines[at], 0.0)  # a thread's first line has the time of steps that were not recorded
     stretches = [(place, ats, statistics.median(samples[place])) for place, ats in _stretches(marked) if samples[place]]
-    undisturbed: dict[str, list[float]] = collections.defaultdict(list)
+    undisturbed: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
     for place, stretch, seconds in stretches:
         if not any(own[at] for at in stretch):
             undisturbed[place.calls].append(seconds)
     usual = {calls: statistics.median(times) for calls, times in undisturbed.items()}
     for place, stretch, seconds in stretches:
         visits = [at for at in stretch if own[at]]
+        shares = [(stretch, seconds)]
         if visits and place.calls in usual and not own[stretch[0]] and not own[stretch[-1]]:
-            stretch, seconds = visits, max(seconds - usual[place.calls], 0.0)
-        if total := sum(lines[at].spent for at in stretch):
-            for at in stretch:
-                lines[at] = lines[at]._replace(spent=lines[at].spent * seconds / total)
+            added = max(seconds - usual[place.calls], 0.0)
+            shares = [(visits, added), ([at for at in stretch if not own[at]], seconds - added)]
+        for part, share in shares:
+            if total := sum(lines[at].spent for at in part):
+                for at in part:
+                    lines[at] = _taking(lines[at], lines[at].spent * share / total)
     return lines
 
 
@@ -105,12 +114,12 @@ def _in_wrapper(step: Sequence[Line]) -> list[bool]:
 def earlier_events(steps: Sequence[Sequence[Line]]) -> dict[int, tuple[int, int]]:
     """For each event that the first step awaits but does not record: its twin in that step, and how old it is."""
     recorded = {int(line.fields[0]) for line in steps[0] if line.kind == "record"}
-    first, *later = map(_awaited, steps)
+    awaited_in = functools.cache(lambda number: _awaited(steps[number]))
     twins: dict[int, tuple[int, int]] = {}
-    for place, event in first.items():
-        for lag, awaited in enumerate(later if event not in recorded else (), 1):
-            if awaited.get(place) in recorded:
-                twins.setdefault(event, (awaited[place], lag))
+    for place, event in awaited_in(0).items():
+        for lag in range(1, len(steps)):
+            if event not in recorded and event not in twins and (awaited := awaited_in(lag)).get(place) in recorded:
+                twins[event] = awaited[place], lag
     return twins
 
 
@@ -121,17 +130,17 @@ def _awaited(step: Sequence[Line]) -> dict[_Place, int]:
 def _stretches(step: Sequence[Line]) -> Iterator[tuple[_Place, list[int]]]:
     """Each anchor's place, with the positions of its thread's lines since the anchor before."""
     names = thread_names(step)
-    seen: collections.Counter[tuple[str, str, str, tuple[int, int]]] = collections.Counter()
+    seen: dict[Hashable, int] = {}
     stretches: dict[int, list[int]] = collections.defaultdict(list)
     previous: dict[int, tuple[str, int]] = collections.defaultdict(lambda: ("", 0))
-    for at, line in enumerate(step):
-        stretches[line.thread].append(at)
-        if line.kind in _ANCHORS:
-            name, device = f"{line.kind} {line.fields[0] if line.kind in _NAMED else ''}", line.device
+    for at, (thread, device, _, kind, fields, _) in enumerate(step):
+        stretches[thread].append(at)
+        if kind in _ANCHORS:
+            name = f"{kind} {fields[0]}" if kind in _NAMED else kind
             if NEXT_NODE in name:  # the order in which lanes take turns in backward differs between steps
                 name, device = NEXT_NODE, 0
-            before, its_device = previous[line.thread]
-            key = names[line.thread], line.kind, f"{before}, then {name}", (its_device, device)
-            previous[line.thread] = name, device
-            seen[key] += 1
-            yield _Place(*key, seen[key]), stretches.pop(line.thread)
+            before, its_device = previous[thread]
+            key = names[thread], kind, (before, name), (its_device, device)
+            previous[thread] = name, device
+            number = seen[key] = seen.get(key, 0) + 1
+            yield _Place(*key, number), stretches.pop(thread)

@@ -42,23 +42,30 @@ class Key(NamedTuple):
     contestant: str
     devices: int
     peer_access: bool
+    loop: str
+    number: int  # among the recordings of the same thing
 
     @classmethod
-    def of(cls, workload: str, contestant: str, machine: Machine) -> Key:
+    def of(cls, workload: str, contestant: str, machine: Machine, loop: str = "ahead", number: int = 0) -> Key:
         if contestant in ("one", "ddp"):
-            return cls(workload, "one", 1, True)
+            return cls(workload, "one", 1, True, loop, number)
         if contestant == "sharded" and workload.startswith("infer"):  # there is no optimizer step
             contestant = "dpfast"
-        return cls(workload, contestant, machine.devices, bool(machine.peer))
+        # nn.DataParallel makes the same calls without peer access, and leaves the way to the driver.
+        return cls(workload, contestant, machine.devices, bool(machine.peer) or contestant == "dp", loop, number)
+
+    @property
+    def has_dpfast(self) -> bool:
+        return self.contestant not in ("one", "dp")
 
     def path(self, folder: Path) -> Path:
-        digest = _digest(with_dpfast=self.contestant not in ("one", "dp"))
-        return folder / f"{self.workload}.{self.contestant}.{self.devices}.{int(self.peer_access)}.{digest}"
+        return folder / ".".join(map(str, (*self, _digest(self.has_dpfast))))
 
 
 @functools.cache
 def _digest(with_dpfast: bool) -> str:
     files = [Path(__file__).with_name(f"{name}.py") for name in _RECORDER]
+    files += [ROOT / "benchmarks/harness/mixing.py", *sorted(ROOT.glob("tests/vgpu/kernels/*"))]
     if with_dpfast:
         files += [*sorted(ROOT.glob("dpfast/**/*.py")), *sorted(ROOT.glob("csrc/*"))]
     digest = hashlib.sha256(repr([importlib.metadata.version("torch"), sys.version]).encode())
@@ -80,7 +87,8 @@ def record_missing(keys: Iterable[Key], folder: Path, jobs: int = 1) -> None:
         raise RecordingError(f"Recordings are made on virtual GPUs, but {error}.") from None
     folder.mkdir(parents=True, exist_ok=True)
     kinds: dict[bool, list[Path]] = {True: [], False: []}
-    for key in dict.fromkeys(keys):
+    # dpfast leaves hooks in a process, so it comes last. Recordings of one thing lie far apart in time.
+    for key in sorted(dict.fromkeys(keys), key=lambda key: (key.has_dpfast, key.number)):
         if not key.path(folder).exists():
             kinds[key.peer_access].append(key.path(folder))
     cpus = itertools.cycle(sorted(os.sched_getaffinity(0)))
@@ -99,23 +107,24 @@ def _record(paths: list[Path]) -> None:
 def _serve(paths: list[Path]) -> None:
     """Record each path in turn. It stops early if a wrapper leaves memory that would spoil the next."""
     fields = [path.name.split(".") for path in paths]
-    vgpu.install(max(int(field[2]) for field in fields), 1024 * vgpu.GIB, fields[0][3] == "1", check_races=False)
+    vgpu.install(max(int(field[2]) for field in fields), 1024 * vgpu.GIB, fields[0][3] == "True", check_races=False)
     import torch
 
+    from ..harness import peaks, probes
     from .recorder import record
     from .workloads import WORKLOADS
 
     torch.backends.cuda.enable_flash_sdp(True)  # these have no CPU kernel, but dry mode needs none
     torch.backends.cuda.enable_mem_efficient_sdp(True)
-    for path, (workload, contestant, devices, *_) in zip(paths, fields, strict=True):
+    for path, (workload, contestant, devices, _, loop, *_) in zip(paths, fields, strict=True):
         start = time.process_time()
         partial = path.with_name(f"{path.name}.{os.getpid()}")
-        partial.write_bytes(pickle.dumps(record(WORKLOADS[workload], contestant, int(devices))))
+        partial.write_bytes(pickle.dumps(record(WORKLOADS[workload], contestant, int(devices), loop)))
         partial.replace(path)
-        print(f"Recorded {path.stem} in {time.process_time() - start:.0f} s of CPU time.", file=sys.stderr)
-        gc.collect()
-        torch.cuda.empty_cache()
-        torch._C._host_emptyCache()
+        print(f"Recorded {path.stem} in {time.process_time() - start:.1f} s of CPU time.", file=sys.stderr)
+        probes.forget_rings()
+        peaks.release()
+        gc.freeze()  # or each later collection would go through the libraries again
         held = max(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
         if max(held, vgpu.pinned_bytes()) > 4 * vgpu.MIB:
             return

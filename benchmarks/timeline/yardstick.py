@@ -1,10 +1,16 @@
-"""How fast this CPU runs Python just now. Even CPU time doubles while another program shares the core."""
+"""How fast this CPU runs Python just now. Even CPU time doubles while another program shares the core.
+
+It is read in a process of its own. In the heap that earlier recordings have left, it would take a quarter longer, and
+so make the later ones seem faster.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import statistics
+import subprocess
 import sys
 import threading
 import time
@@ -16,7 +22,7 @@ _PERIOD = 0.02  # seconds between samples
 
 
 class _Thing:
-    """Like the objects that a wrapper copies."""
+    """Like the objects that a model or a wrapper handles."""
 
     def __init__(self) -> None:
         self.table, self.items = {"x": 1, "y": 2}, [1, 2, 3]
@@ -30,28 +36,41 @@ def _seconds() -> float:
     return time.thread_time() - start
 
 
+@contextlib.contextmanager
+def _readings() -> Iterator[Iterator[float]]:
+    """From a new process, which inherits this thread's cores."""
+    with subprocess.Popen([sys.executable, "-I", "-S", __file__], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield map(float, process.stdout or ())
+        finally:
+            process.kill()
+
+
 def slowness() -> float:
     """Python's time here, over its time on the reference CPU."""
-    with _no_collector():
-        return statistics.median(_seconds() for _ in range(5)) / REFERENCE
+    with _readings() as readings:
+        return statistics.median(itertools.islice(readings, 5))
 
 
 @contextlib.contextmanager
 def sampling(tell: Callable[[float], None]) -> Iterator[None]:
     """Tell the slowness again and again during the block, from another thread: it changes several times a second."""
-    ended = threading.Event()
+    started, ended = threading.Event(), threading.Event()
 
     def sample() -> None:
         sys.setprofile(None)
-        while True:
-            _seconds()  # which fills the caches, as they were for the reference
-            tell(_seconds() / REFERENCE)
-            if ended.wait(_PERIOD):
-                return
+        try:
+            with _readings() as readings:
+                while not ended.is_set():
+                    tell(next(readings))
+                    started.set()
+        finally:
+            started.set()
 
-    with _no_collector(), ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool:
         sampler = pool.submit(sample)
         try:
+            started.wait()
             yield
         finally:
             ended.set()
@@ -59,7 +78,7 @@ def sampling(tell: Callable[[float], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _no_collector() -> Iterator[None]:
+def no_collector() -> Iterator[None]:
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -67,3 +86,11 @@ def _no_collector() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+if __name__ == "__main__":
+    gc.disable()
+    while True:
+        _seconds()  # which fills the caches, as they were for the reference
+        print(_seconds() / REFERENCE, flush=True)
+        time.sleep(_PERIOD)

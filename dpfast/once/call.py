@@ -92,7 +92,7 @@ def run(call: Call, way: int, weights: Sequence[LaneWeights], journal: Journal |
             if not torch.is_grad_enabled():
                 engine.copies.clear()
     if journal is not None:
-        _require_apart(call.arguments.leaves, values)
+        _require_writable(call.arguments.leaves, values)
     output = call.results.output(output, losses, len(lanes))
     if losses is not None:
         losses.clear()
@@ -175,8 +175,6 @@ class _Modes:
         with _torch.no_functions():
             if engine is None or losses is None:
                 return op(*args, **kwargs)
-            if _torch.in_function_forward():  # its backward may give a weight's gradient to a kernel
-                engine.sums.may_wait = False
             if (cut := engine.spread_again(op, args)) is not None:
                 return engine.dispatch(op, cut, kwargs)
             named = rules.bind(op, args, kwargs)
@@ -234,9 +232,14 @@ def _values(call: Call, way: int, engine: Engine | None) -> list[Any]:
     columns = dict(
         zip(cut, scatter_leaves(cut, dataclasses.replace(call.plan, shards=call.plan.lanes), call.route), strict=True)
     )
-    return [
-        Wrap.apply(engine, Cut(leaf.axis), *columns[leaf]) if leaf in columns else _whole(leaf, call) for leaf in leaves
-    ]
+    return [_spread(leaf, columns[leaf], engine) if leaf in columns else _whole(leaf, call) for leaf in leaves]
+
+
+def _spread(leaf: Leaf, parts: Sequence[Tensor], engine: Engine | None) -> Tensor:
+    value = Wrap.apply(engine, Cut(leaf.axis), *parts)
+    if type(leaf.value) is Tensor:
+        value.__dict__ = vars(leaf.value)
+    return value
 
 
 def _whole(leaf: Leaf, call: Call) -> Any:
@@ -255,15 +258,17 @@ def _plain_gradient(grad: Any) -> Any:
     return grad.full() if is_spread(grad) else None
 
 
-def _require_apart(leaves: Sequence[Leaf], values: Sequence[Any]) -> None:
-    """Each argument is cut into memory of its own, so a write to one would not show in another view of it."""
-    tensors = [leaf for leaf in leaves if type(leaf.value) is Tensor and _torch.is_strided(leaf.value)]
-    by_leaf = dict(zip(leaves, values, strict=True))
-    for leaf in tensors:
-        if is_spread(by_leaf[leaf]) and by_leaf[leaf].family.is_written:
-            for other in tensors:
-                if other is not leaf and _overlap(leaf.value, other.value):
-                    raise RuntimeError(f"forward writes to {leaf.path}, which shares memory with {other.path}.")
+def _require_writable(leaves: Sequence[Leaf], values: Sequence[Any]) -> None:
+    """An argument is cut into memory of its own, and only its values can be written back."""
+    plain = [leaf for leaf in leaves if type(leaf.value) is Tensor and _torch.is_strided(leaf.value)]
+    for leaf, value in zip(leaves, values, strict=True):
+        if not is_spread(value) or value is leaf.value:
+            continue
+        if value.form is not value.family.form or value.shape != leaf.value.shape:
+            raise RuntimeError(f"forward reshapes {leaf.path} in place.")
+        for other in plain if value.family.is_written and leaf in plain else ():
+            if other is not leaf and _overlap(leaf.value, other.value):
+                raise RuntimeError(f"forward writes to {leaf.path}, which shares memory with {other.path}.")
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

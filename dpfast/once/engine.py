@@ -17,9 +17,9 @@ from .copies import Copies, sent
 from .losses import Losses
 from .norms import Norms
 from .rewrites import REWRITES
-from .spread import Family, Lanes, Spread, blocks, dense_like, form_of, is_spread, laid_out
+from .spread import Lanes, Spread, blocks, dense_like, form_of, is_spread, laid_out
 from .steps import Step, filled, frozen
-from .sums import Sums, pooled
+from .sums import SMALL, Sums, pooled
 
 aten = torch.ops.aten
 _MAX_LANES = 64  # ways to cut a batch whose steps are kept
@@ -104,6 +104,8 @@ class Engine:
             return None
         if tensor.nbytes < _WORTH_CUTTING or len(tensor) % sum(self.lanes.sizes) or self.copies.is_lent(tensor):
             return None
+        if _torch.is_checkpointing():  # no mode would see this op when it runs again
+            return None
         return [*args[:at], self._cut(tensor, Cut(0), is_guess=True), *args[at + 1 :]]
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], spreads: bool) -> Any:
@@ -116,19 +118,28 @@ class Engine:
             if len(self._steps) >= _MAX_STEPS:
                 self._steps.clear()
             step = self._steps[known] = Step(op, args, kwargs, self.lanes)
-        is_free = spreads and step.columns and (not step.has_own or self.can_keep_own())
-        if is_free and (step.numbers is None or _counts_up(tensors[step.numbers])):
-            for at in step.intact:
-                if tensors[at].family.whole is not None:
-                    break
-            else:
+        if spreads and self._is_free(step, tensors):
+            waits = step.has_sums and self.losses is None and self.sums.put_off()
+            if step.aliases and step.has_rows and tensors[0].family.whole is not None:
+                # A join must not change how later ops run, or a checkpoint would draw other random numbers.
+                views = [Spread.of(self, (), form, tensors[0].family) for form in step.views]
+                return views if step.gives_list else views[0]
+            if waits or step.has_rows or not step.has_sums:
                 try:
-                    return self._beside_shards(step, tensors)
+                    return self._beside_shards(step, tensors, waits)
                 except _NoViewError:
-                    pass
+                    step.columns = []
         return self._at_home(op, step, args, kwargs, tensors, spreads)
 
-    def _beside_shards(self, step: Step, tensors: list[Any]) -> Any:
+    def _is_free(self, step: Step, tensors: list[Any]) -> bool:
+        if not step.columns or (step.has_own and not self.can_keep_own()):
+            return False
+        for at in step.intact:
+            if tensors[at].family.whole is not None:
+                return False
+        return step.numbers is None or _counts_up(tensors[step.numbers])
+
+    def _beside_shards(self, step: Step, tensors: list[Any], waits: bool) -> Any:
         parts: list[Sequence[Any]] = []
         for tensor, (cut, fits, is_dropped) in zip(tensors, step.operands, strict=True):
             if fits and tensor.family.whole is None:
@@ -153,19 +164,25 @@ class Engine:
             if step.aliases:
                 raise _NoViewError from None
             raise
+        if step.aliases:
+            family = tensors[0].family
+            if not step.gives_list:
+                return Spread.of(self, results, step.views[0], family)
+            pieces = zip(step.views, zip(*results, strict=True), strict=True)
+            return [Spread.of(self, own, form, family) for form, own in pieces]
         kept = {}
         for at in step.writes:
             tensors[at].family.is_written = True
             kept[id(parts[at][0])] = tensors[at]
-        return self._assembled(step, results, itertools.count(), kept, tensors[0].family if step.aliases else None)
+        return self._assembled(step, results, itertools.count(), kept, waits)
 
     def _assembled(
-        self, step: Step, parts: Sequence[Any], places: Iterator[int], kept: dict[int, Tensor], family: Family | None
+        self, step: Step, parts: Sequence[Any], places: Iterator[int], kept: dict[int, Tensor], waits: bool
     ) -> Any:
         """An op's result from the lanes'. `kept` has the operands that it has written, by their first part."""
         first = parts[0]
         if type(first) is tuple or type(first) is list:
-            return type(first)([self._assembled(step, own, places, kept, family) for own in zip(*parts, strict=True)])
+            return type(first)([self._assembled(step, own, places, kept, waits) for own in zip(*parts, strict=True)])
         at = next(places)
         if not isinstance(first, Tensor):
             return first
@@ -173,13 +190,11 @@ class Engine:
             return kept[id(first)]
         form, order = step.result(at, parts)
         place, sizes = form.place, self.lanes.sizes
-        if family is not None or place is Pool.OWN:
-            if place is Pool.SUM:
-                self.sums.put_off()
-            return Spread.of(self, parts, form, family)
+        if place is Pool.OWN:
+            return Spread.of(self, parts, form)
         if place is Pool.MEAN or step.is_share:
             parts = [part * (size / sum(sizes)) for part, size in zip(parts, sizes, strict=True)]
-        if type(place) is Cut or (place is Pool.SUM and self.losses is None and self.sums.can_wait(first)):
+        if type(place) is Cut or (waits and place is Pool.SUM and 0 < first.nbytes < SMALL):
             dense = list(map(Tensor.contiguous, parts)) if order is None else [laid_out(own, order) for own in parts]
             result = Spread.of(self, dense, form)
             if place is Pool.SUM:

@@ -256,13 +256,16 @@ class Wrap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, run: Dispatcher, cut: Cut, *parts: Tensor) -> Spread:
+        ctx.set_materialize_grads(False)
         ctx.run, ctx.cut = run, cut
         layout, order = dense_like(parts, cut, run.lanes.sizes)
         form = form_of(layout, parts[0].dtype, run.lanes.home, run.lanes, cut)
         return Spread.of(run, [laid_out(part.detach(), order) for part in parts], form)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         with streams.using(ctx.run.streams):  # the engine restores only one
             if torch.is_grad_enabled() and grad.requires_grad:
                 return None, None, *Unwrap.apply(ctx.run, ctx.cut, grad)

@@ -82,26 +82,28 @@ class Step:
         if any(not wanted[at] or places[at] != wanted[at] for at in self.writes):
             return  # rows are written to a plain tensor
         # Those that must not have been joined, and those whose parts serve as they are unless they have been.
-        self.intact = [0] if self.aliases else self.writes if cuts else range(len(operands))
+        self.intact = self.writes if cuts else range(len(operands))
         fits = [not cuts or place in (Pool.OWN, cut or Pool.OWN) for place, cut in zip(places, wanted, strict=True)]
         # Training reads no running statistics, so only the first lane, whose updates last, is given them.
         is_training = "batch_norm" in self.name and named.get("training", named.get("train", "cudnn" in self.name))
         dropped = [bool(is_training) and role.startswith("running_") for role, _ in operands]
         self.operands = list(zip(wanted, fits, dropped, strict=True))
         self.numbers = next((at for at, (_, tensor) in enumerate(operands) if tensor is layout.numbers), None)
-        self.has_own = bool(cuts) and Pool.OWN in layout.results
+        self.has_rows, self.has_sums = bool(cuts), Pool.SUM in layout.results
+        self.has_own = self.has_rows and Pool.OWN in layout.results
         self._layout = dataclasses.replace(layout, numbers=None)
-        self._results: dict[int, tuple[Form, Sequence[int] | None]] = {}
-        self._views: list[Strides] = []
+        self._results: dict[Hashable, tuple[Form, Sequence[int] | None]] = {}
         # A shard's mean counts for its share of the rows.
         self.is_share = "backward" in self.name and named.get("reduction") == 1 and "nll" not in self.name
         if self.aliases:
             memory = torch.empty(1 << 56, dtype=args[0].dtype, device="meta")
             views = op(memory.as_strided(*forms[0].layout), *args[1:], **kwargs)
-            for view in views if isinstance(views, (list, tuple)) else [views]:
-                self._views.append(Strides(view.shape, view.stride(), view.storage_offset()))
+            self.gives_list, self.views = isinstance(views, list), list[Form]()
+            for at, view in enumerate(views if self.gives_list else [views]):
                 if view.dtype != memory.dtype:
                     return
+                strides, place = Strides(view.shape, view.stride(), view.storage_offset()), layout.result(at, view.ndim)
+                self.views.append(form_of(strides, view.dtype, forms[0].device, lanes, place, self.is_guess))
         self._lay_out(op, given, len(args), layout)
 
     def _lay_out(self, op: Any, given: dict[str, Any], positional: int, layout: Layout) -> None:
@@ -133,17 +135,14 @@ class Step:
 
     def result(self, at: int, parts: Sequence[Tensor]) -> tuple[Form, Sequence[int] | None]:
         """A result's form, and the order of its axes in memory unless that is the usual one."""
-        known = self._results.get(at)
-        if known and (form := known[0]).dtype is parts[0].dtype:  # the default dtype may have changed
-            if form.place is not Pool.OWN:
-                return known
-            if form.layout.shape == parts[0].shape:
-                return known
-        lanes, place = self._lanes, self._layout.result(at, parts[0].ndim)
-        layout, order = dense_like(parts, place if type(place) is Cut else None, lanes.sizes)
-        device = lanes.home if parts[0].device.type == lanes.home.type else parts[0].device  # as an attention's seed
-        form = form_of(self._views[at] if self.aliases else layout, parts[0].dtype, device, lanes, place, self.is_guess)
-        known = self._results[at] = form, None if order == sorted(order) else order
+        first = parts[0]
+        key = at, first.shape, first.dtype  # a mask's values decide the shape, and the default dtype may change
+        if (known := self._results.get(key)) is None:
+            lanes, place = self._lanes, self._layout.result(at, first.ndim)
+            layout, order = dense_like(parts, place if type(place) is Cut else None, lanes.sizes)
+            device = lanes.home if first.device.type == lanes.home.type else first.device  # as an attention's seed
+            form = form_of(layout, first.dtype, device, lanes, place, self.is_guess)
+            known = self._results[key] = form, None if order == sorted(order) else order
         return known
 
 

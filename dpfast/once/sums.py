@@ -19,7 +19,7 @@ from .copies import sent
 from .spread import Family, Lanes
 
 _EXTREMES = {Pool.MAX: torch.maximum, Pool.MIN: torch.minimum}
-_SMALL = 1 << 20  # bytes, below which a move costs the host more than it costs the link
+SMALL = 1 << 20  # bytes, below which a move costs the host more than it costs the link
 _BUCKET = 4 << 20
 _LARGE = 16 << 20  # from which the first device takes in one lane's term at a time
 _PATIENCE = 128  # nodes of the graph that may run before a weight gets its gradient
@@ -51,10 +51,17 @@ class Sums:
         self._delayed: list[Any] = []
         self.may_wait = True  # not if the user's code runs in backward, since it may read any gradient
 
-    def can_wait(self, part: Tensor) -> bool:
-        is_plain_pass = self.may_wait and _torch.backward_id() != -1 and not torch.is_grad_enabled()
-        # `torch.autograd.grad` would hand the terms to its caller.
-        return is_plain_pass and 0 < part.nbytes < _SMALL and _torch.stores_gradients()
+    def put_off(self) -> bool:
+        """Whether the op under way may give sums that are not yet taken. Only torch's own nodes should meet those."""
+        if not self.may_wait or torch.is_grad_enabled() or _torch.saved_tensor_hooks() is not None:
+            return False  # a checkpoint may be running forward again
+        if (found := _torch.next_accumulators()) is None or not _torch.stores_gradients():
+            return False
+        priority, nodes = found
+        for node in nodes:
+            _torch.set_priority(node, max(priority - _PATIENCE, _torch.LAST))
+        self._delayed += nodes
+        return True
 
     def add(self, family: Family) -> None:
         self._waiting.append(weakref.ref(family))
@@ -63,14 +70,6 @@ class Sums:
             self._bytes = sum(own.parts[0].nbytes for own in self._families())
             if self._bytes > _BUCKET // 2:
                 self.take()
-        self.put_off()
-
-    def put_off(self) -> None:
-        """The node that is running passes a sum on."""
-        priority, nodes = _torch.next_accumulators()
-        for node in nodes:
-            _torch.set_priority(node, max(priority - _PATIENCE, _torch.LAST))
-        self._delayed += nodes
 
     def take(self) -> None:
         groups = collections.defaultdict(list)

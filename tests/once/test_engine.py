@@ -71,6 +71,23 @@ def test_with_no_extension():
     assert_spread(model)
 
 
+def test_an_argument_that_is_reshaped_in_place():
+    (model, bare), x = twins(lambda net, x: centred(net, x.unsqueeze_(1))), randn(8, 3)
+    assert_close(model(x), bare(copied := x.view(8, 3).clone()), **EXACT)
+    assert_close(x, copied)
+
+
+def with_a_scale(_):
+    x = randn(8, 3)
+    x.scale = 3
+    return (x,)
+
+
+@like_one_device(MIXES, with_a_scale)
+def test_an_arguments_attributes(net, x):
+    return centred(net, x) * getattr(x, "scale", 1)
+
+
 def test_a_method():
     model, bare = twins(lambda net, x: x)
     model.module.encode, x = functools.partial(centred, model.module), randn(8, 3)
@@ -132,6 +149,30 @@ def test_a_checkpoint_repeats_each_lanes_dropout_and_batchnorm(reentrant):
         results.append((output, grads(model)))
         assert_spread(model)
     assert_close(*results, **EXACT)
+
+
+@pytest.mark.parametrize("is_plain", [False, True], ids=["is joined later", "is large and plain"])
+def test_a_checkpoint_repeats_the_dropout_of_an_input_that(is_plain):
+    def forward(net, x):
+        h = x.flip(0)[::2] if is_plain else x * 1
+        output = checkpoint(lambda own: F.dropout(net.lin(own)), h, use_reentrant=False)
+        return output, h[0]
+
+    model = wrap(build(forward))
+    output, _ = model(randn(8, 1024 if is_plain else 4, 3))
+    output.sum().backward()
+    assert_close(model.module.lin.bias.grad, 2 * (output != 0).sum((0, 1)).double(), **EXACT)
+
+
+def test_a_checkpoint_may_put_a_statistic_under_a_buffer():
+    def block(net, x):
+        with torch.no_grad():
+            net.code.data = x.sum(0)
+        return net.lin(x).sin()
+
+    for reentrant in (False, True):
+        forward = functools.partial(checkpoint, block, use_reentrant=reentrant)
+        compare(lambda own=forward: build(own, code=table(3)), lambda _: (randn(8, 3).requires_grad_(),))
 
 
 def test_each_row_has_its_own_dropout_in_each_call():
@@ -221,6 +262,11 @@ def test_an_op_that_joins_nothing(function):
         return function(net.lin(x))
 
     assert compare(lambda: build(forward), rows(16, 3), whole_batch=True).joined == []
+
+
+@like_one_device(args=lambda call: (randn(8, 3), call), calls=3)
+def test_a_result_whose_shape_depends_on_values(net, x, call):
+    return centred(net, x)[:, torch.arange(5, device=x.device) < 2 * call]
 
 
 @like_one_device(MIXES, shift=table(5))

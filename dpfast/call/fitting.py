@@ -112,10 +112,9 @@ class Fitter:
             attempt = following
 
     def _finish(self, attempt: _Try, options: Options, output: Any) -> Any:
-        task = attempt.task
+        task, self._rows = attempt.task, attempt.rows
         if task is None or (task.guard.proof and task.guard.proof.stop):
             return output
-        self._rows = attempt.rows
         if attempt.is_measured:
             self.fits.pop(attempt.key, None)
             self.fits[attempt.key] = attempt.fit()

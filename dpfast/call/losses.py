@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import tree
 from ..findings import FindingLog
 from ..links import Route, place
-from ..outputs import ShardOutput
+from ..outputs import Join, ShardOutput
 from ..plan import Plan
 from ..rules import Pool
 from ..runners import Task
@@ -23,7 +23,7 @@ class Losses:
     """One call's outputs that have an entry for each micro-batch."""
 
     def __init__(self) -> None:
-        self._pools: dict[tuple[Any, ...], Pool | None] = {}  # by the keys of their paths
+        self._pools: dict[tuple[Any, ...], Pool | Join | None] = {}  # by the keys of their paths
         self._counts: dict[tuple[tuple[Any, ...], int], Tensor | None] = {}  # and by a shard's first row
 
     def note(self, task: Task, result: ShardOutput) -> None:
@@ -32,7 +32,8 @@ class Losses:
         for path, leaf in tree.leaves(result.output, tree.Path("output")):
             pool = layout.losses.get(path.keys) if layout else None
             if isinstance(leaf, Tensor) and (pool or not leaf.ndim):
-                self._pools[path.keys] = pool
+                is_constant = layout is not None and layout.is_complete and pool is None  # such as a temperature
+                self._pools[path.keys] = Join.FIRST if is_constant else pool
                 self._counts[path.keys, result.lane.rows.start] = _targets(leaf) if pool is Pool.MEAN else None
 
     def by_lane(self, output: Any, task: Task, dim: int, findings: FindingLog) -> Any:
@@ -40,7 +41,9 @@ class Losses:
         opened, folded = tree.opened(output, "The output") if self._pools else None, {}
         for path, leaf in tree.leaves(opened, tree.Path("output")):
             if path.keys in self._pools and isinstance(leaf, Tensor) and leaf.ndim:
-                if (pool := self._pools[path.keys]) in (Pool.SUM, Pool.MEAN):
+                if (pool := self._pools[path.keys]) is Join.FIRST:
+                    folded[id(leaf)] = leaf[: len(task.plan.lanes)]
+                elif pool in (Pool.SUM, Pool.MEAN):
                     entries = leaf.chunk(len(task.plan.shards), axis := dim if leaf.ndim > 1 else 0)
                     weights = self._weights(path, task.plan, leaf.device, task.route) if pool is Pool.MEAN else None
                     folded[id(leaf)] = torch.cat(_folded(entries, weights, task.plan), axis)

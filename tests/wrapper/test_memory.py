@@ -228,14 +228,14 @@ def test_under_auto_a_loss_keeps_one_entry_for_each_gpu():
     def forward(self, x, labels):
         output = hungry(self, x)
         losses = {"mean": output.square().mean(), "sum": output.sum(), "targets": F.cross_entropy(output, labels) / 2}
-        return losses | {"rows": output}
+        return losses | {"rows": output, "constant": self.net.bias.sum()}
 
     (ample, module), x = pair(Function(forward, net=linear()), 2), randn(37, 4)
     labels = torch.tensor([-100] * 12 + [1, -100, 2, 3, 0] * 5)
     model, results = wrap(module, 2, micro_batch="auto"), []
     for net in (ample, model):
         output = net(x, labels)
-        (output["mean"] + output["sum"] + output["targets"]).mean().backward()
+        (output["mean"] + output["sum"] + output["targets"] * output["constant"]).mean().backward()
         results.append((output, grads(net)))
         leave_free(100, 100)
     assert_close(*results)

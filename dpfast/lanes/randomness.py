@@ -6,7 +6,7 @@ import contextlib
 import random
 import sys
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -34,16 +34,17 @@ _jumping = forks.lock()
 
 
 @contextlib.contextmanager
-def separate_streams(devices: Iterable[torch.device]) -> Iterator[None]:
+def separate_streams(devices: Iterable[torch.device]) -> Iterator[Callable[[], bool]]:
     """Let each GPU draw numbers of its own, although `torch.manual_seed` gives them all one seed.
 
     The first draws as usual. The others jump to far offsets, and come back afterwards. Those follow from every GPU's
     seed and the first one's offset: so any seeding changes them, and restoring the first alone repeats them.
+    It gives a function that tells whether they have been seeded since, and so may all draw the same.
     """
     # Twins over the same state. A change to a default generator itself makes cuDNN's RNNs rebuild their dropout state.
     generators = [generator.graphsafe_get_state() for generator in _default_generators(devices)]
     if len(generators) < 2:
-        yield
+        yield lambda: False
         return
     first, *others = generators
     start, seeds = first.get_offset(), [generator.initial_seed() for generator in generators]
@@ -54,7 +55,7 @@ def separate_streams(devices: Iterable[torch.device]) -> Iterator[None]:
                 # A generator brings its own seed. Python hashes numbers modulo 2**61 - 1, so the others go in halves.
                 unlike = ((at, *divmod(seed, 1 << 32)) for at, seed in enumerate(seeds) if seed != own)
                 jumps.append(_jump(generator, _FAR + hash((start, position, *unlike)) % _FAR // _STEP * _STEP, use))
-        yield
+        yield lambda: any(generator.get_offset() < _FAR for generator in others)
     finally:
         with _jumping:
             drawn = sum(_come_back(jump, use) for jump in jumps)

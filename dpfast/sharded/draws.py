@@ -34,12 +34,12 @@ class _Runs:
 
 
 @contextlib.contextmanager
-def own_draws(site: Site) -> Iterator[None]:
-    """Let each shard draw numbers of its own."""
+def own_draws(site: Site) -> Iterator[Callable[[], bool]]:
+    """Let each shard draw numbers of its own. It gives a function that tells whether seeding has undone that."""
     home, gpus = site.origin.device, [device for device in site.where.devices if device.type == "cuda"]
     leading = _following_cpu(gpus[0]) if gpus and home.type != "cuda" else contextlib.nullcontext()
-    with leading, separate_streams([home, *gpus]):
-        yield
+    with leading, separate_streams([home, *gpus]) as was_seeded:
+        yield was_seeded
 
 
 @contextlib.contextmanager

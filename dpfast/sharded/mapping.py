@@ -23,7 +23,8 @@ def map_shards(fn: Callable[..., Any], *args: Any) -> Any:
 
     `fn` must treat rows independently and leave its arguments unchanged. A tensor with as many rows on the sharded
     axis is cut to match, and any other goes whole to each shard. `fn` returns a tensor that keeps its rows, or a
-    tuple, list or dict of them, and so does this. Each shard draws random numbers of its own.
+    tuple, list or dict of them, and so does this. Each shard draws random numbers of its own. If `fn` seeds
+    the GPUs, they would not, so it then runs again on the joined tensors.
     """
     given = tree.opened(args, "map_shards' args")
     tensors = [leaf for leaf in _leaves(given) if isinstance(leaf, Tensor)]
@@ -41,8 +42,12 @@ def _map(fn: Any, given: Any, tensors: Sequence[Tensor], site: Site) -> Any:
             raise ValueError(
                 f"map_shards got tensors that are {seen}. Pass dense tensors on {site.origin.device}."
             ) from None
-    with own_draws(site):
+    with own_draws(site) as was_seeded:
         results = [_run(fn, given, tensors, *share) for share in zip(parts, site.where.devices, strict=True)]
+        are_alike = was_seeded()
+    if are_alike:
+        joined = [plain(tensor, "map_shards of a function that seeds") for tensor in tensors]
+        return fn(*_rebuilt(given, tensors, joined))
     columns = list(zip(*map(_leaves, results), strict=True))
     return _rebuilt(results[0], [column[0] for column in columns], [_assemble(site, column) for column in columns])
 

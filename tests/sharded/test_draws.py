@@ -51,6 +51,12 @@ def test_seeding_the_output_device_alone_changes_every_shards_noise():
     assert distinct(*((torch.cuda.manual_seed(seed), map_shards(noisy, out))[1] for seed in (1, 2)))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", [torch.manual_seed, torch.cuda.manual_seed])
+def test_a_function_that_seeds_draws_what_it_would_on_a_plain_tensor(seed):
+    compare(lambda out: map_shards(lambda x: (seed(1), noisy(x))[1], out), randn(8, 5), sizes=EVEN)
+
+
 @layouts
 def test_a_function_that_draws_nothing_moves_no_generator(home, devices):
     out = shard(randn(8, 5, device=home), EVEN, devices=devices)

@@ -175,6 +175,21 @@ def test_a_stream_that_never_forks_finds_the_weights_there_in_any_kind_of_call(o
     late_fork("no fork", "before", **options)
 
 
+@pytest.mark.parametrize("whole_batch", [False, True])
+def test_a_tower_that_trains_on_a_side_stream(whole_batch):
+    def forward(self, x):
+        (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+        first = self.first(x)
+        with torch.cuda.stream(side):
+            last = self.last(x * 2)
+        torch.cuda.current_stream().wait_stream(side)
+        return first + last
+
+    model, bare = pair(Function(forward, first=linear(), last=linear()), 3, whole_batch=whole_batch)
+    for _ in range(3):
+        assert_same_step(model, bare, randn(6, 4))
+
+
 def test_a_stream_on_a_thread_that_forward_starts():
     def run(function, module, *args):
         def on_device():

@@ -133,6 +133,44 @@ def test_seeding_inside_forward_gives_each_row_its_own_noise_and_repeats_it(seed
     assert_distinct_and_repeatable(lambda: later(torch.zeros(4, 4, dtype=torch.float64)), torch.cuda.manual_seed)
 
 
+@pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
+def test_seeding_that_begins_in_a_late_call():
+    def forward(self, x):
+        if self.step > 2:
+            torch.manual_seed(self.step)
+        return torch.randn_like(x)
+
+    model = wrap(Function(forward))
+    for model.module.step in range(5):
+        assert len(model(torch.zeros(4, 4, dtype=torch.float64)).unique()) == 16
+
+
+class NoisyGradient(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, grad: grad * torch.rand_like(grad))
+
+
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.state = torch.cuda.get_rng_state(x.device)
+        return x * torch.rand_like(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.random.fork_rng([grad.device]):
+            torch.cuda.set_rng_state(ctx.state, grad.device)
+            return grad * torch.rand_like(grad)
+
+
+@pytest.mark.skipif(not SPREAD, reason="needs 4 GPUs")
+@pytest.mark.parametrize("function", [NoisyGradient, Recomputed])
+def test_each_row_has_its_own_noise_in_backward(function):
+    model, x = wrap(Function(lambda _, x: function.apply(x))), randn(4, 4).requires_grad_()
+    assert_distinct_and_repeatable(lambda: torch.autograd.grad(model(x).sum(), x)[0])
+    assert bool(model.report().ran_once) == (function is NoisyGradient)
+
+
 def draw_on_each():
     return torch.stack([torch.rand(4, dtype=torch.float64, device=device).cpu() for device in machine.lanes(4)])
 

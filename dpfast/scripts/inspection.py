@@ -137,6 +137,7 @@ class Inspection:
         subject = Subject(model.module, self.options, way, self.owner, self._allows_batchnorm)
         try:
             with contextlib.ExitStack() as stack:
+                stack.callback(torch.cuda.empty_cache)  # blocks of other sizes would split the script's memory
                 stack.enter_context(unobserved())
                 for kind, dtype, is_enabled in self._autocasts:
                     if is_enabled or torch.is_autocast_enabled(kind):

@@ -249,7 +249,7 @@ train(model, lambda: model(x.repeat(1, 512)).mean())
 @pytest.mark.virtual
 @pytest.mark.parametrize(
     ("code", "size", "flags", "rows"),
-    [(DEEP, 110, (), "all"), (DEEP, 50, ("--option", "micro_batch=1"), "some"), (HEAVY, 135, (), "all")],
+    [(DEEP, 110, (), "all"), (DEEP, 50, ("--option", "micro_batch=1"), "some"), (HEAVY, 160, (), "all")],
     ids=["split", "micro-batches", "weights"],
 )
 def test_a_job_that_fits_under_run_is_checked(check, code, size, flags, rows):

@@ -145,6 +145,8 @@ class Functions:
         result, tag = call.run(), self._tag(*call.args[:1])
         if type(tag) is Tainted:
             self._watched.doubt(tag.reason)
+        if type(tag) is Entry and not file.startswith(TORCH):
+            self._watched.doubt("forward reads the size of a table that has as many entries as there are lanes")
         if type(tag) is not Rows or file.startswith(_MACHINERY):
             return result
         counts, axis = self._watched.counts, tag.cut.axis

@@ -20,7 +20,7 @@ from .watched import Watched
 
 _COPIES = ("_to_copy", "clone", "_unsafe_view", "repeat")
 _VIEWS = ("view", "_unsafe_view", "_reshape_alias")
-_TAKES_ENTRY = ("select", "unbind", "squeeze", "_local_scalar_dense")
+_TAKES_ENTRY = ("select", "squeeze", "_local_scalar_dense")
 _Operands = list[tuple[str, Tensor]]
 
 
@@ -184,6 +184,8 @@ class Operators:
         if name in _TAKES_ENTRY or Partial in kinds:
             self._watched.exempt()
             return None
+        if name == "unbind":
+            self._stop("forward loops over a table that has as many entries as there are lanes")
         if Rows in kinds or Own in kinds:
             self._stop(f"{name} meets rows with a table that has as many entries as there are lanes")
         return lambda *_: Entry()

@@ -74,6 +74,11 @@ def test_each_row_meets_all_of_a_table(size, options):
     assert not ("in_dims" in options and why_once(model))
 
 
+@pytest.mark.parametrize("use", [lambda x, table: x / len(table), lambda x, table: sum(x * entry for entry in table)])
+def test_a_table_with_as_many_entries_as_lanes(use):
+    assert_same_step(*pair(Function(lambda _, x, table: use(x, table))), randn(12, 3), randn(4, 3))
+
+
 def test_legacy_cuts_a_table_as_nn_data_parallel_does():
     images, table = randn(48, 3), randn(20, 3)
     expected = torch.cat([a @ b.T for a, b in zip(images.chunk(4), table.chunk(4), strict=True)])

@@ -66,7 +66,7 @@ def _remember(key: Hashable, site: Site | None) -> None:
     with _remembering:
         runs = _runs.pop(key, None)
         _runs[key] = runs = _Runs({}) if runs is None or runs.recomputed else runs
-        runs.sites[site and site.where] = site
+        runs.sites[None if site is None else site.where] = site
         if len(_runs) > _MOST_REMEMBERED:
             del _runs[next(iter(_runs))]
 

@@ -189,6 +189,17 @@ def test_a_weight_that_forward_rebinds_after_use_gives_one_devices_gradients():
     assert_close(model.module.state_dict(), bare.state_dict(), **EXACT)
 
 
+def test_an_attribute_that_is_set_to_the_batch_size_gets_the_whole_batchs():
+    def forward(self, x):
+        self.batch_size = x.size(0)
+        return self.net(x).view(self.batch_size, 2, 2)
+
+    model, bare = pair(Function(forward, net=linear(), batch_size=8))
+    for rows in (8, 8, 5):
+        assert_same_step(model, bare, randn(rows, 4))
+        assert model.module.batch_size == rows
+
+
 def test_zero_grad_in_forward_acts_as_on_one_device_or_gets_torchs_warning():
     module = Function(lambda self, x: self.zero_grad() or self.net(x), net=linear())
     model, bare = pair(module)

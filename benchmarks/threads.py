@@ -39,6 +39,8 @@ def serve() -> None:
     for request in sys.stdin:
         name, mode = request.split()
         seconds = timing.seconds(wrapped[name].work(mode == "training"))
+        if detours := peers.detours(wrapped[name].model):
+            sys.exit(f"{name} is meant for replicas, but {detours[0]}.")
         print(seconds, int(getattr(sys, "_is_gil_enabled", lambda: True)()), flush=True)
 
 

@@ -151,9 +151,9 @@ def deep_stack(full: bool, blocks: int = 100) -> Workload:
 
 
 def encoder() -> Workload:
-    """A narrow transformer that needs no library but torch."""
-    layers = [nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0) for _ in range(12)]
-    return Workload(nn.Sequential(*layers), torch.randn(16, 8), torch.randint(8, (16,)))
+    """A narrow transformer that needs no library but torch. With one head, inference takes no fused path."""
+    layers = [nn.TransformerEncoderLayer(8, 1, 16, dropout=0.0, batch_first=True) for _ in range(12)]
+    return Workload(nn.Sequential(*layers, nn.Flatten()), torch.randn(16, 4, 8), torch.randint(32, (16,)))
 
 
 def linear_layers(layers: int = 16, width: int = 1024) -> Workload:

@@ -46,17 +46,19 @@ def _dropout(states, x, p):
 def _run(op, states, x, *arguments):
     packed = op._overloadname == "data"
     sizes, (hidden, weights, biased, layers, p, train, both_ways, *layout) = arguments[:packed], arguments[packed:]
+    # `op.decompose` prefers a decomposition in Python, whose LSTM gives states of the wrong rank on torch 2.8.
+    composite = functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
     if not train:
-        return tuple(map(_NoBackward.apply, op.decompose(x, *arguments)))
+        return tuple(map(_NoBackward.apply, composite(x, *arguments)))
     if not p:
-        return op.decompose(x, *arguments)
+        return composite(x, *arguments)
     finals, count, ways = [], len(weights) // layers, 1 + both_ways
     for layer in range(layers):
         rows = slice(layer * ways, (layer + 1) * ways)
         start = [state[rows] for state in hidden] if isinstance(hidden, list) else hidden[rows]
         own = weights[layer * count : (layer + 1) * count]
         x = _dropout(states, x, p) if layer else x
-        x, *final = op.decompose(x, *sizes, start, own, biased, 1, 0.0, True, both_ways, *layout)
+        x, *final = composite(x, *sizes, start, own, biased, 1, 0.0, True, both_ways, *layout)
         finals.append(final)
     return x, *map(torch.cat, zip(*finals, strict=True))
 

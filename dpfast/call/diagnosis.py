@@ -50,6 +50,7 @@ class _Card:
     state: int = 0
     joined: int = 0
     activations: int = 0
+    pooled: int = 0  # kept for the replays of CUDA graphs
     is_for_weights: bool = False  # whether `wanted` is for weights or their gradients
     is_spread: bool = False  # whether an optimizer's state is
 
@@ -60,6 +61,7 @@ class _Card:
             "optimizer state": self.state,
             "a joined output": self.joined,
             "activations and other tensors": self.activations,
+            "the pools of CUDA graphs": self.pooled,
             "another program or CUDA itself": self.foreign,
         }
         ranked = sorted(parts.items(), key=lambda part: -part[1])
@@ -138,7 +140,8 @@ def _measure(device: torch.device, message: str) -> _Card:
     blocks = (store.memory for store in objects[2] if store is not NO_SHARDS)
     card.joined = sum({own.data_ptr(): own.nbytes() for own in blocks if own and own.device == device}.values())
     allocated = _figure(r"{} is allocated by PyTorch", message) or torch.cuda.memory_allocated(device)
-    card.activations = max(0, allocated - card.weights - card.gradients - card.state - card.joined)
+    card.pooled = _figure(r"{} allocated in private pools", message) or 0
+    card.activations = max(0, allocated - card.weights - card.gradients - card.state - card.joined - card.pooled)
     return card
 
 
@@ -153,6 +156,7 @@ def _cure(card: _Card, history: History, place: str) -> str:
     if is_step and may_spread:
         return spread
     by_rows = 0 if is_step else card.activations + card.wanted * (not card.is_for_weights)
+    by_rows += card.pooled * options.graphs
     if card.is_for_weights and by_rows < _SCRATCH * (card.weights + card.gradients):
         by_rows = 0
     rooms = [_memory(device)[0] + torch.cuda.memory_reserved(device) for device in devices]

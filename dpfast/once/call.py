@@ -34,6 +34,7 @@ from .spread import Lanes, Spread, Wrap, first_spread, is_spread
 # The ways to run once, each tried if the one before it raises. The last is the bare module's own call.
 SPREAD, AT_HOME, AS_GIVEN = WAYS = range(3)
 
+_CAST = torch.ops.aten._to_copy.default
 _BATCH_NORMS = (torch.batch_norm, nn.functional.batch_norm)
 
 _running: contextvars.ContextVar[nn.Module | None] = contextvars.ContextVar("dpfast runs once", default=None)
@@ -182,6 +183,8 @@ class _Modes:
                 for _, tensor in rules.operands({name: named[name] for name in names}):
                     engine.copies.forget(tensor)
             result = op(*args, **kwargs)
+            if op is _CAST:
+                engine.copies.cast(args[0], result)
             if losses.has_any:
                 losses.follow(op, named, result)
             return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 from .. import _torch
 from ..links import Route, move
 from .spread import Spread
+
+_CAST = "cast"
 
 
 class Copies:
@@ -27,6 +29,14 @@ class Copies:
         for entry in zip(tensors, _torch.versions(tensors), zip(*lanes, strict=True), strict=True):
             if type(entry[0]) is not Spread and _torch.is_strided(entry[0]):
                 self._lent.setdefault(entry[0].untyped_storage(), []).append(entry)
+
+    def cast(self, source: Tensor, result: Tensor) -> None:
+        """Each lane casts its own copy of a weight, as autocast has just done on the first device."""
+        is_plain = type(result) is Tensor and result.device == source.device and _torch.is_strided(result)
+        if is_plain and self.is_lent(source):
+            lanes = self.of(source)
+            copies = [None if own.device == result.device else own.to(result.dtype, copy=True) for own in lanes]
+            self._sent[result.untyped_storage()] = {_CAST: (_version(result), _Base.of(result), copies)}
 
     def is_lent(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._lent
@@ -44,7 +54,9 @@ class Copies:
         known = self._sent.setdefault(storage, {})
         key = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
         if (found := known.get(key)) is None or found[0] != version:
-            views = (_views(tensor, own, copies) for own, then, copies in lent if then == _version(own))
+            bases = [(_Base.of(own), copies) for own, then, copies in lent if then == _version(own)]
+            bases += [known[_CAST][1:]] if _CAST in known and known[_CAST][0] == version else []
+            views = (_views(tensor, *base) for base in bases)
             copies = next(filter(None, views), None) or sent([tensor] * len(self._devices), self._devices, self._route)
             # An entry must not keep its own key alive.
             found = known[key] = version, [None if copy.device == tensor.device else copy for copy in copies]
@@ -62,15 +74,29 @@ class Copies:
         self._sent.clear()
 
 
-def _views(view: Tensor, base: Tensor, copies: Sequence[Tensor]) -> list[Tensor] | None:
-    """The same view of each copy of `base`, if it lies within that."""
-    start = view.storage_offset() - base.storage_offset()
-    last = start + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-    if view.dtype != base.dtype or not 0 <= start <= last < base.numel() or not _torch.is_dense(base):
+class _Base(NamedTuple):
+    """Where a tensor lies in its storage, which this does not keep alive. It has no `strides` if it has gaps."""
+
+    dtype: torch.dtype
+    start: int
+    elements: int
+    strides: tuple[int, ...] | None
+
+    @staticmethod
+    def of(tensor: Tensor) -> _Base:
+        strides = tensor.stride() if _torch.is_dense(tensor) else None
+        return _Base(tensor.dtype, int(tensor.storage_offset()), tensor.numel(), strides)
+
+
+def _views(view: Tensor, base: _Base, copies: Sequence[Tensor | None]) -> list[Tensor] | None:
+    """The same view of each copy of `base`, if it lies within that. None stands for `base` itself."""
+    shape, strides, start = view.shape, view.stride(), view.storage_offset() - base.start
+    last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if view.dtype != base.dtype or not 0 <= start <= last < base.elements:
         return None
-    if any(copy.stride() != base.stride() for copy in copies):
+    if any(own is not None and own.stride() != base.strides for own in copies):
         return None
-    return [copy.as_strided(view.shape, view.stride(), copy.storage_offset() + start) for copy in copies]
+    return [view if own is None else own.as_strided(shape, strides, own.storage_offset() + start) for own in copies]
 
 
 def sent(tensors: Sequence[Tensor], devices: Sequence[torch.device], route: Route) -> list[Tensor]:

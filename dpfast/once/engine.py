@@ -137,7 +137,7 @@ class Engine:
         for at in step.intact:
             if tensors[at].family.whole is not None:
                 return False
-        return step.numbers is None or _counts_up(tensors[step.numbers])
+        return step.numbers is None or _counts_up(tensors[step.numbers], step.counts_by)
 
     def _beside_shards(self, step: Step, tensors: list[Any], waits: bool) -> Any:
         parts: list[Sequence[Any]] = []
@@ -150,6 +150,9 @@ class Engine:
                 parts.append(self.parts(tensor, cut, step.name))
         if step.numbers is not None:
             parts[step.numbers] = [part - part.min() for part in parts[step.numbers]]
+        if step.addend is not None:
+            first, *others = parts[step.addend]
+            parts[step.addend] = [first, *map(torch.zeros_like, others)]
         for at in step.hidden:
             self.copies.forget(tensors[at])
         try:
@@ -269,5 +272,5 @@ def _mapped(result: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return function(result) if isinstance(result, Tensor) else result
 
 
-def _counts_up(index: Tensor) -> bool:
-    return index.flatten().tolist() == list(range(index.numel()))
+def _counts_up(index: Tensor, by: int) -> bool:
+    return index.flatten().tolist() == list(range(0, by * index.numel(), by))

@@ -11,6 +11,7 @@ import torch
 from .. import rules
 from ..rules import Cut, Pool
 from . import norms
+from .copies import Copies
 from .losses import Losses
 from .spread import Dispatcher, is_spread
 
@@ -20,6 +21,7 @@ aten = torch.ops.aten
 class Rewriter(Dispatcher, Protocol):
     """What a rewrite needs of the engine."""
 
+    copies: Copies
     losses: Losses | None
     norms: norms.Norms
 
@@ -52,6 +54,19 @@ def _reshape_in_place(engine: Rewriter, op: Any, args: Sequence[Any], kwargs: di
     """The tensor becomes a view of what it was."""
     args[0].rebind(getattr(aten, rules.name_of(op))(*args, **kwargs))
     return args[0]
+
+
+def _add_to_table(engine: Rewriter, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A plain table that is smaller than the rows gets the sum of what the lanes would add to it."""
+    name, named = rules.name_of(op), rules.bind(op, args, kwargs)
+    table, *others = (own for _, own in rules.operands(named))
+    if is_spread(table) or not named.get("accumulate", True) or table.layout != torch.strided:
+        return None
+    if table.nbytes * len(engine.lanes.sizes) > sum(own.nbytes for own in others):
+        return None
+    total = aten.index_put(*args[:3], True) if "index_put" in name else getattr(aten, name)(*args, **kwargs)
+    engine.copies.forget(table)
+    return table.copy_(total)
 
 
 def _rows_pooled(engine: Rewriter, named: dict[str, Any]) -> list[int] | None:
@@ -104,6 +119,7 @@ REWRITES: dict[Any, Callable[[Rewriter, Any, Sequence[Any], dict[str, Any]], Any
     **_each("nll_loss_forward nll_loss2d_forward", _weighted_mean),
     **_each("squeeze squeeze.dim squeeze.dims", _squeeze),
     **_each("squeeze_ squeeze_.dim squeeze_.dims unsqueeze_ transpose_ t_ as_strided_", _reshape_in_place),
+    **_each("index_add_ scatter_add_ index_put_ _index_put_impl_", _add_to_table),
     **_each("var.correction std.correction var_mean.correction std_mean.correction", _variance),
     **_each("linalg_vector_norm", _length),
     **_each("native_batch_norm cudnn_batch_norm", _batch_norm),

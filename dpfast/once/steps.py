@@ -91,6 +91,7 @@ class Step:
         self.numbers = next((at for at, (_, tensor) in enumerate(operands) if tensor is layout.numbers), None)
         self.has_rows, self.has_sums = bool(cuts), Pool.SUM in layout.results
         self.has_own = self.has_rows and Pool.OWN in layout.results
+        self.addend, self.counts_by = layout.addend, layout.step
         self._layout = dataclasses.replace(layout, numbers=None)
         self._results: dict[Hashable, tuple[Form, Sequence[int] | None]] = {}
         # A shard's mean counts for its share of the rows.
@@ -152,7 +153,10 @@ def _with_rows(op: Any, named: dict[str, Any], cuts: dict[int, Any], lanes: Lane
         return None
     if named.get("generator") is not None or not all(_is_plain(own) for _, own in rules.operands(named)):
         return None
-    return rules.find(op, named, lambda tensor: cuts.get(id(tensor)), sum(lanes.sizes))
+    # Rows are added into a table by lane only if the lanes' tables would travel less than the rows.
+    first, *others = (own.nbytes for _, own in rules.operands(named))
+    addends = not rules.written(op) and first * len(lanes.sizes) <= sum(others)
+    return rules.find(op, named, lambda tensor: cuts.get(id(tensor)), sum(lanes.sizes), addends=addends)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -136,6 +136,17 @@ def test_autocast(dtype):
     assert_spread(model)
 
 
+@pytest.mark.virtual
+def test_each_lane_casts_its_own_weights():
+    model, x = wrap(build(deep, layers=LAYERS).float()), randn(8, 3).float()
+    copies = []
+    for casts in (False, False, True, True):
+        with vgpu.trace() as trace, torch.autocast("cuda", enabled=casts):
+            model(x)
+        copies.append(trace.counters["copies 0>1"])
+    assert copies[3] == copies[1]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_repeats_each_lanes_dropout_and_batchnorm(reentrant):
     def forward(net, x, saves):
@@ -255,6 +266,11 @@ def test_writes_through_views(net, x):
         lambda h: h.view(4, -1, 5).var(0),
         lambda h: F.cross_entropy(h, h.argmin(1), h.new_tensor([1, 2, 3, 4, 5]), ignore_index=2),
         lambda h: h[torch.arange(len(h)), h.argmax(1)],
+        lambda h: h.new_ones(2, 5).index_add_(0, (h[:, 0] > 0).long(), h, alpha=2),
+        lambda h: h.new_ones(2, 5).scatter_add(0, (h > 0).long(), h),
+        lambda h: h.mean(0).expand(2, 5)[(h[:, 0] > 0).long()] * h,
+        lambda h: F.embedding_bag((h > 0).long(), h.mean(0).expand(2, 5).cumsum(0), mode="mean"),
+        lambda h: F.embedding_bag((h > 0).long(), h.mean(0).expand(2, 5).cumsum(0), mode="sum", per_sample_weights=h),
     ],
 )
 def test_an_op_that_joins_nothing(function):

@@ -57,7 +57,7 @@ class Copies:
             bases = [(_Base.of(own), copies) for own, then, copies in lent if then == _version(own)]
             bases += [known[_CAST][1:]] if _CAST in known and known[_CAST][0] == version else []
             views = (_views(tensor, *base) for base in bases)
-            copies = next(filter(None, views), None) or sent([tensor] * len(self._devices), self._devices, self._route)
+            copies = next(filter(None, views), ()) or sent([tensor] * len(self._devices), self._devices, self._route)
             # An entry must not keep its own key alive.
             found = known[key] = version, [None if copy.device == tensor.device else copy for copy in copies]
         return [tensor if copy is None else copy for copy in found[1]]

@@ -57,7 +57,7 @@ class Norms:
             lanes.append(_gradients(part, grad, own, mean, (variance + _eps_of(named)).rsqrt()))
         inputs, *others = zip(*lanes, strict=True)
         totals = (sum(place(term, given.device, run.route) for term in terms) for terms in others)
-        found = Wrap.apply(run, cut, *inputs), *totals
+        found: tuple[Any, ...] = Wrap.apply(run, cut, *inputs), *totals
         return tuple(None if old is None else new for old, new in zip(grads, found, strict=False))
 
 
@@ -85,7 +85,7 @@ def _forward(name: str, named: dict[str, Any]) -> tuple[Tensor, ...]:
 
 
 def _backward(named: dict[str, Any]) -> tuple[Tensor | None, ...]:
-    scale = named.get("save_invstd", named.get("save_var"))
+    scale: Any = named.get("save_invstd", named.get("save_var"))
     grads = _gradients(named["input"], _grad_of(named), named["weight"], named["save_mean"], scale)
     wanted = named.get("output_mask", [True] * 3)
     return tuple(own if is_wanted else None for own, is_wanted in zip(grads, wanted, strict=True))

@@ -231,7 +231,7 @@ def dense_like(parts: Sequence[Tensor], cut: Cut | None, sizes: Sequence[int]) -
     return Strides(tuple(shape), torch.empty_permuted(shape, order, device="meta").stride()), order
 
 
-def laid_out(part: Tensor, order: Sequence[int]) -> Tensor:
+def laid_out(part: Tensor, order: list[int]) -> Tensor:
     """A view must be as legal for each part as for the whole."""
     if part.permute(order).is_contiguous():
         return part

@@ -22,7 +22,7 @@ _WIDE = (torch.float32, torch.float64)
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
-def frozen(values: Iterable[Any], key: list[Hashable], tensors: list[Any]) -> None:
+def frozen(values: Iterable[Any], key: list[Any], tensors: list[Any]) -> None:
     """Append arguments to a key for the cache of steps, and their tensors to `tensors`."""
     for value in values:
         cls = type(value)
@@ -40,7 +40,7 @@ def frozen(values: Iterable[Any], key: list[Hashable], tensors: list[Any]) -> No
             key += list, len(value)
             frozen(value, key, tensors)
         else:
-            key += value if cls.__hash__ else id(value), cls
+            key += value if cls.__hash__ is not None else id(value), cls
 
 
 def filled(values: Iterable[Any], tensors: Iterator[Tensor]) -> list[Any]:
@@ -93,7 +93,7 @@ class Step:
         self.has_own = self.has_rows and Pool.OWN in layout.results
         self.addend, self.counts_by = layout.addend, layout.step
         self._layout = dataclasses.replace(layout, numbers=None)
-        self._results: dict[Hashable, tuple[Form, Sequence[int] | None]] = {}
+        self._results: dict[Hashable, tuple[Form, list[int] | None]] = {}
         # A shard's mean counts for its share of the rows.
         self.is_share = "backward" in self.name and named.get("reduction") == 1 and "nll" not in self.name
         if self.aliases:
@@ -134,7 +134,7 @@ class Step:
                 columns[position] = [filled(columns[position][0], iter(own)) for own in zip(*parts[at], strict=True)]
         return list(map(self._function, *columns))
 
-    def result(self, at: int, parts: Sequence[Tensor]) -> tuple[Form, Sequence[int] | None]:
+    def result(self, at: int, parts: Sequence[Tensor]) -> tuple[Form, list[int] | None]:
         """A result's form, and the order of its axes in memory unless that is the usual one."""
         first = parts[0]
         key = at, first.shape, first.dtype  # a mask's values decide the shape, and the default dtype may change
@@ -180,7 +180,7 @@ def _with_keywords(op: Any, names: Sequence[str], *values: Any) -> Any:
 
 
 def _scaled(given: dict[str, Any], scaled: Iterable[tuple[str, int | None]], size: int, rows: int) -> dict[str, Any]:
-    own = {name: list(value) if isinstance(value, (list, tuple)) else value for name, value in given.items()}
+    own: Any = {name: list(value) if isinstance(value, (list, tuple)) else value for name, value in given.items()}
     for name, at in scaled:
         if name in own:
             holder, key = (own, name) if at is None else (own[name], at)

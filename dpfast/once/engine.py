@@ -63,6 +63,8 @@ class Engine:
             return _torch.decompose(op, args, kwargs)
         with _torch.no_functions():
             if self.losses is not None:
+                if (own := self.streams[0]) and _torch.raw_stream(own.device_index) != own.cuda_stream:
+                    self.sums.may_wait = False  # autograd orders only the sums that each node takes on its own stream
                 return self._run(op, args, kwargs, True)
             backward = _torch.backward_id()
             if backward == -1:  # the user has kept this tensor, and may have changed the weights since

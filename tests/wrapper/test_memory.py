@@ -189,15 +189,15 @@ def test_auto_runs_short_rows_all_at_once_after_long_ones_and_keeps_nothing_aliv
 
 def test_auto_adds_no_work_when_all_fits():
     counters = []
-    for rows in (None, "auto"):
+    for rows in (None, None, "auto"):  # the first also pays for what a process does once
         model = wrap(nn.Sequential(linear(), nn.BatchNorm1d(4).to(HOME, torch.float64)), 2, micro_batch=rows)
         wrap(linear(), 2)(x := randn(8, 4)).sum().backward()
         with vgpu.trace() as trace:
             for _ in range(3):
                 model(x).sum().backward()
         counters.append([trace.total(kind) for kind in ("kernels", "bytes", "host_syncs")])
-    assert counters[0] == counters[1]
-    assert all(counters[0][:2])
+    assert counters[1] == counters[2]
+    assert all(counters[1][:2])
     assert rows_at_once(model) is None
 
 

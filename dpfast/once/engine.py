@@ -24,7 +24,8 @@ from .sums import SMALL, Sums, pooled
 aten = torch.ops.aten
 _MAX_LANES = 64  # ways to cut a batch whose steps are kept
 _MAX_STEPS = 8192  # for each of those
-_STORING = (aten.detach.default, aten.clone.default, aten.new_empty_strided.default)  # how autograd makes a `.grad`
+_DETACH = aten.detach.default
+_STORING = (_DETACH, aten.clone.default, aten.new_empty_strided.default)  # how autograd makes a `.grad`
 # Layers, and the position of the operand whose first axis they treat entry by entry.
 _LAYERS = {aten.convolution.default: 0, aten.addmm.default: 1, aten.mm.default: 0}
 _WORTH_CUTTING = 64 << 10  # bytes
@@ -59,7 +60,10 @@ class Engine:
         return tensor.cut if is_spread(tensor) and tensor.form.lanes == self.lanes else None
 
     def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if _torch.is_composite(op):
+        # Autograd detaches each result that it saves, and each gradient that it stores.
+        if op is _DETACH and (self.losses is not None or not _torch.is_accumulating()):
+            return Spread.of(args[0].run, args[0].parts, args[0].form, args[0].family)
+        if op is not _DETACH and _torch.is_composite(op):
             return _torch.decompose(op, args, kwargs)
         with _torch.no_functions():
             if self.losses is not None:
@@ -69,7 +73,7 @@ class Engine:
             backward = _torch.backward_id()
             if backward == -1:  # the user has kept this tensor, and may have changed the weights since
                 self.copies.clear()
-                return self._run(op, args, kwargs, op is aten.detach.default)
+                return self._run(op, args, kwargs, False)
             if backward != self._backward:
                 self._begin_backward(backward)
             if not self._has_own_streams:
@@ -81,7 +85,7 @@ class Engine:
     def _in_backward(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op in _STORING and _torch.is_accumulating():
             values = args[0].gathered(None)
-            return values if op is aten.detach.default else op(values, *args[1:], **kwargs)
+            return values if op is _DETACH else op(values, *args[1:], **kwargs)
         return self._run(op, args, kwargs, True)
 
     def can_keep_own(self) -> bool:

@@ -17,7 +17,7 @@ from .spread import Form, Lanes, Spread, Strides, dense_like, form_of, is_spread
 
 _HOLE = torch.empty(0, device="cpu")
 _UNSPREAD = ("_conj", "_neg_view")  # their results are flags on a tensor, which the whole would lack
-_COPIES = ("detach", "alias", "clone")
+_COPIES = ("alias", "clone")
 _WIDE = (torch.float32, torch.float64)
 _NUMBERS = frozenset({int, float, bool, type(None)})
 

@@ -28,7 +28,7 @@ class Losses:
 
     def note(self, task: Task, result: ShardOutput) -> None:
         """In a lane, as a shard's forward ends."""
-        layout = task.guard.proof and task.guard.proof.layout
+        layout = task.guard.proof.layout if task.guard.proof else None
         for path, leaf in tree.leaves(result.output, tree.Path("output")):
             pool = layout.losses.get(path.keys) if layout else None
             if isinstance(leaf, Tensor) and (pool or not leaf.ndim):

@@ -7,7 +7,7 @@ import contextvars
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -98,7 +98,7 @@ def run(call: Call, way: int, weights: Sequence[LaneWeights], journal: Journal |
     if losses is not None:
         losses.clear()
     _write_back(call, values, versions, given)
-    call.results.settle(root)
+    call.results.settle(_states(root))
     return output
 
 
@@ -176,6 +176,9 @@ class _Modes:
         with _torch.no_functions():
             if engine is None or losses is None:
                 return op(*args, **kwargs)
+            if rules.written(op) == ("self",) and type(args[0]) is Tensor and not losses.has_any:  # in short
+                engine.copies.forget(args[0])
+                return op(*args, **kwargs)
             if (cut := engine.spread_again(op, args)) is not None:
                 return engine.dispatch(op, cut, kwargs)
             named = rules.bind(op, args, kwargs)
@@ -221,6 +224,17 @@ def _fast_paths(snapshot: ModuleSnapshot) -> contextlib.AbstractContextManager[N
     """A function mode keeps torch's encoder from its path for inference, which gives other values in the padding."""
     encoders = (own for own in snapshot.modules if isinstance(own, nn.TransformerEncoder) and not own.training)
     return marking([Part(own, "forward", "") for own in encoders], _torch.no_functions)
+
+
+def _states(root: nn.Module) -> Iterable[dict[str, Any]]:
+    """Forward may have added modules. `root.modules()` would take several times as long, to name them."""
+    modules, queue = {id(root): root}, [root]
+    for module in queue:
+        for child in vars(module)[_torch.CHILDREN].values():
+            if child is not None and id(child) not in modules:
+                modules[id(child)] = child
+                queue.append(child)
+    return map(vars, queue)
 
 
 def _values(call: Call, way: int, engine: Engine | None) -> list[Any]:

@@ -67,7 +67,8 @@ class Copies:
         if _torch.is_strided(tensor):
             storage = tensor.untyped_storage()
             self._lent.pop(storage, None)
-            self._sent.pop(storage, None)
+            if storage in self._sent:
+                del self._sent[storage]
 
     def clear(self) -> None:
         self._lent.clear()

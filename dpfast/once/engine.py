@@ -179,6 +179,9 @@ class Engine:
                 return Spread.of(self, results, step.views[0], family)
             pieces = zip(step.views, zip(*results, strict=True), strict=True)
             return [Spread.of(self, own, form, family) for form, own in pieces]
+        if type(results[0]) is Tensor and step.writes == [0] and results[0] is parts[0][0]:
+            tensors[0].family.is_written = True
+            return tensors[0]
         kept = {}
         for at in step.writes:
             tensors[at].family.is_written = True

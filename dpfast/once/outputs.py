@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -62,17 +62,19 @@ class Results:
             return value
         return value.full() if value.nbytes < SHARDED_FROM else value
 
-    def settle(self, root: nn.Module) -> None:
-        """A buffer may be saved or moved by any code, so it is always plain."""
-        for module in root.modules():
-            state = vars(module)
+    def settle(self, states: Iterable[dict[str, Any]]) -> None:
+        """With each module's `vars`. A buffer may be saved or moved by any code, so it is always plain."""
+        for state in states:
             for members in (state, state[_torch.BUFFERS], state[_torch.PARAMETERS]):
-                has_any = type(members) is dict and Spread in map(type, members.values())
-                for name, value in list(members.items()) if has_any else ():
-                    if is_spread(value) and members is state[_torch.PARAMETERS]:
-                        members[name] = nn.Parameter(value.full().detach(), value.requires_grad)
-                    elif is_spread(value):
-                        members[name] = self.kept(value) if members is state else value.full()
+                if members and type(members) is dict and Spread in map(type, members.values()):
+                    self._settle(members, state)
+
+    def _settle(self, members: dict[str, Any], state: dict[str, Any]) -> None:
+        for name, value in list(members.items()):
+            if is_spread(value) and members is state[_torch.PARAMETERS]:
+                members[name] = nn.Parameter(value.full().detach(), value.requires_grad)
+            elif is_spread(value):
+                members[name] = self.kept(value) if members is state else value.full()
 
     def _placed(self, tensor: Any) -> Tensor:
         options, device = self._options, self._options.output_device

@@ -287,11 +287,13 @@ def test_a_result_whose_shape_depends_on_values(net, x, call):
 
 @like_one_device(MIXES, shift=table(5))
 def test_a_plain_tensor_that_changes_between_two_uses(net, x):
-    h = centred(net, x) + net.shift
+    h = net.lin(x) + net.shift
     net.shift.data.add_(1)
     h = h + net.shift
+    torch._foreach_mul_([net.shift.data], 3)
+    h = h + net.shift
     net.shift.data = net.shift * 2
-    return h + net.shift
+    return h + net.shift + centred(net, x)
 
 
 @like_one_device(MIXES, args=rows(8, 3))

@@ -44,11 +44,14 @@ class Report:
     not_replayed: dict[str, int] = dataclasses.field(default_factory=dict)  # the other calls, by their reason
     ran_once: dict[str, int] = dataclasses.field(default_factory=dict)  # calls that had no replicas, by their reason
     joined: list[str] = dataclasses.field(default_factory=list)  # the ops for which they needed all rows on one device
+    followed: int = 0  # calls in which other lanes followed the first, and ran no Python
+    not_followed: dict[str, int] = dataclasses.field(
+        default_factory=dict
+    )  # calls that could not, by their reason
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"not_replayed": {}, "ran_once": {}, "joined": []} | state
-        )  # the class has the other defaults
+        """The class has the other defaults."""
+        vars(self).update({"not_replayed": {}, "ran_once": {}, "joined": [], "not_followed": {}} | state)
 
     def brief(self) -> str:
         """A line or two on the run, and the findings."""
@@ -90,6 +93,9 @@ class Report:
         if shown.phases:
             yield "host ms: " + ", ".join(f"{name} {seconds * 1000:.1f}" for name, seconds in shown.phases.items())
         yield f"route: {shown.route}, kernels: {self.backend}"
+        if self.followed or self.not_followed:
+            yield f"followers: in {self.followed} of {self.calls} calls, the first lane ran Python for the others"
+            yield from (f"  {count} had none because {reason}" for reason, count in self.not_followed.items())
         yield from self._ways()
 
     def _run(self) -> str:
@@ -141,6 +147,8 @@ def describe(history: History) -> Report:
         not_replayed=history.not_replayed.copy(),
         ran_once=history.ran_once.copy(),
         joined=list(history.joined),
+        followed=history.followed,
+        not_followed=history.not_followed.copy(),
     )
 
 

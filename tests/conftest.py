@@ -12,6 +12,7 @@ import torch
 from hypothesis.internal.conjecture import providers
 
 from dpfast import kernels, links
+from dpfast.follow import binary
 
 # Without the optional libraries, as on free-threaded Python, what imports one is skipped.
 HAS_LIBRARIES = importlib.util.find_spec("transformers") is not None
@@ -85,6 +86,9 @@ def pytest_collection_finish():
 
 def pytest_sessionstart():
     kernels.backend()  # the self-check syncs once, which no test should count
+    if machine.KIND != "cpu":  # or the tests would get followers at some moment
+        lack = binary.lack(wait=True)
+        assert lack is None or not machine.IN_CI, lack
 
 
 def pytest_runtest_setup(item):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from .. import kernels
 from ..findings import Finding
+from ..follow import binary
 from ..options import Options
 from ..plan import Plan
 from .diagnosis import optimizer_bytes
@@ -37,6 +38,8 @@ def advise(history: History, peaks: Sequence[int], route: str, backend: str) -> 
             "Some GPUs have no working peer access, so data crosses PCIe twice.",
             "python -m dpfast doctor shows each link.",
         )
+    if binary.has_failed() and (lack := binary.lack()) in history.not_followed:
+        yield Finding(f"Every lane runs the model's Python, since there are no followers: {lack}.", binary.ADVICE)
     if backend == "torch" and len({lane.device for lane in plan.lanes}) > 1:
         yield Finding(
             f"The fused kernels are not in use: {kernels.describe()}",

@@ -53,7 +53,8 @@ class History:
         with self._lock:
             self.options = dataclasses.replace(options, cost=None)  # a function may lead to the module
             self.last: Figures | None = None
-            self.calls = self.replayed = 0
+            self.calls = self.replayed = self.followed = 0
+            self.not_followed: dict[str, int] = {}
             self.row_range = (0, 0)
             self.not_replayed: dict[str, int] = {}
             self.ran_once: dict[str, int] = {}
@@ -75,6 +76,9 @@ class History:
             self.joined = joined
             if ran_once is not None:
                 self.ran_once[ran_once] = self.ran_once.get(ran_once, 0) + 1
+            self.followed += record.has_followed
+            if record.obstacle:
+                self.not_followed[record.obstacle] = self.not_followed.get(record.obstacle, 0) + 1
             if graphs is not None:
                 self.replayed, self.not_replayed = graphs.replayed, dict(graphs.eager)
             kind = self._kinds[trains, rows.bit_length()]

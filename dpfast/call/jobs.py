@@ -33,8 +33,16 @@ def _run(
     runner: EagerRunner, balance: Balance, weights: LaneWeights, shards: list[Shard], watch: Stopwatch, seat: int
 ) -> list[ShardOutput]:
     lane = weights.lane
-    with contextlib.nullcontext() if runner.barrier else runner.task.guard.turn(seat):  # a barrier has its own turns
+    turn = contextlib.nullcontext() if runner.barrier else runner.task.guard.turn(seat)  # a barrier has its own turns
+    with contextlib.ExitStack() as stack:
+        if not (is_early := runner.begins_early(lane)):
+            stack.enter_context(turn)
         if not seat:
             weights.arrivals.depart()
         with plan.inside(lane), profiled(f"dpfast lane {lane.index}"), balance.measuring(lane), watch:
+            if is_early:
+                try:
+                    runner.begin(weights, shards)
+                finally:
+                    stack.enter_context(turn)  # the next lane may wait for its end
             return runner.run(weights, shards)

@@ -61,6 +61,8 @@ class CallRecord:
         self.watches: Sequence[Stopwatch] = ()
         self.gathered_bytes = 0
         self.lane_error: Exception | None = None  # what replicas have raised, while the call is tried in other ways
+        self.has_followed = False
+        self.obstacle: str | None = None  # to following
         self._closed_at = 0.0
 
     @contextlib.contextmanager

@@ -42,13 +42,15 @@ class Replicated:
         with record.phase("forward"):
             keeper = ReplicaKeeper(runner.replicas) if snapshot.binder.cyclic else None
             jobs = LaneJobs(runner, self._balance, weights, shards)
-            results = self._run_lanes(request, runner, jobs)
+            with runner.serving():
+                results = self._run_lanes(request, runner, jobs)
         with record.phase("gather"):
             keep = self._writes(request, guard, runner, weights, record)
             output, tensors = self._join(request, guard, results, record)
         guard.commit()
         keep()
         runner.finish()
+        record.has_followed, record.obstacle = runner.has_followed, runner.obstacle
         self._weights.watch(tensors.joined)
         record.close(plan, jobs.watches, tensors.gathered_bytes)
         if keeper is not None:

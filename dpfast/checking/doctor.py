@@ -14,6 +14,7 @@ from torch import nn
 
 from .. import _torch, devices, kernels
 from ..errors import DpfastWarning
+from ..follow import binary
 from ..lanes import FREE_THREADED
 from ..links import probe
 from ..wrapper import FastDataParallel
@@ -55,6 +56,8 @@ def examine() -> Iterator[tuple[str, bool]]:
             links = [(a, b, probe(a, b)) for a, b in itertools.permutations(working, 2)]
             yield from ((f"{a} -> {b}: {_LINKS[state]}", False) for a, b, state in links)
             yield f"kernels: {kernels.describe()}", False
+            if len(working) > 1:
+                yield _followers(), False
             model = FastDataParallel(nn.Linear(8, 4).double().to(lanes[0]), lanes, balance="even")
             result = check(model, torch.randn(2 * len(lanes) + 1, 8, dtype=torch.float64))
         yield f"trial on {', '.join(map(str, lanes))}: {result}", not result.ok
@@ -62,6 +65,13 @@ def examine() -> Iterator[tuple[str, bool]]:
         yield f"trial on {', '.join(map(str, lanes))}: failed: {error}", True
     if FREE_THREADED:  # last, since any import may turn it on
         yield f"free-threaded Python: {_gil()}", False
+
+
+def _followers() -> str:
+    """The first time, this waits a minute for the compiler."""
+    if (lack := binary.lack(wait=True)) is None:
+        return "followers: ready, so the model's Python runs once a step"
+    return f"followers: none, since {lack}. {binary.ADVICE if binary.has_failed() else 'Small steps take longer.'}"
 
 
 def _gil() -> str:

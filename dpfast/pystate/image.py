@@ -28,6 +28,7 @@ from .guards import MISSING
 from .trace import is_platform
 
 _LARGE = 4096  # members, beyond which a container's members are not followed, and only its length is read at each call
+_SHADOWED = ("len", "print")  # the watch puts these into the globals for a while
 _TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
 _HOOKS = (_torch.FORWARD_PRE_HOOKS, _torch.FORWARD_HOOKS, _torch.BACKWARD_PRE_HOOKS, _torch.BACKWARD_HOOKS)
 # Their objects belong to the process and to its other threads, so a write to one must not be undone.
@@ -326,7 +327,7 @@ class Image:
             self._instance(function, function.__name__)
 
     def _namespace(self, space: dict[str, Any], names: Collection[str]) -> None:
-        if names := [name for name in names if not name.startswith("__") and name != "len"]:  # the watch replaces that
+        if names := [name for name in names if not name.startswith("__") and name not in _SHADOWED]:
             self._add(_Named(names, functools.partial(_entry, space), functools.partial(_set_entry, space)), "", True)
             self._queue += ((space[name], name, False) for name in names if name in space)
 

@@ -78,6 +78,10 @@ class Arrivals:
     def pending(self) -> bool:
         return self._passed < len(self.events) - 1 and self._stream is not None
 
+    def handles(self) -> list[int]:
+        """CUDA's, of `events`."""
+        return [event.cuda_event for event in self.events if event is not None]
+
     def slot_of(self, position: int) -> int:
         return self.slots[position]
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from ..findings import FindingLog
 from ..lanes import Modes
 from ..options import Options
+from . import following
 from .batchnorm import BatchNormRunner
 from .eager import EagerRunner, Task
 from .graphs import Graphs
@@ -28,4 +29,8 @@ class Runners:
             # No lane can end before the others have begun, so the first is ahead only by taking turns.
             task = dataclasses.replace(task, in_turn=task.guard.can_undo, meets=True)
             return BatchNormRunner(task, modes)
-        return MicroBatchRunner(task, modes, self._habits) if options.micro_batch else EagerRunner(task, modes)
+        if options.micro_batch:
+            return MicroBatchRunner(task, modes, self._habits)
+        eager = EagerRunner(task, modes)
+        eager.obstacle = following.obstacle(task, eager, options.balance)
+        return following.FollowingRunner(task, modes) if eager.obstacle is None else eager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from ..lanes import LaneBarrier, Modes
 from ..lanes.randomness import is_generator
 from ..links import Route
 from ..outputs import ShardOutput
-from ..plan import Plan, active_lane
+from ..plan import Lane, Plan, active_lane
 from ..replicas import LaneWeights, ModuleSnapshot, Replica
 from ..watch import Guard
 
@@ -56,6 +57,8 @@ class EagerRunner:
     """Serves one call. `run` is called once for each lane, on that lane's thread."""
 
     barrier: LaneBarrier | None = None
+    has_followed = False
+    obstacle: str | None = None  # to following
 
     def __init__(self, task: Task, modes: Modes) -> None:
         self.task = task
@@ -65,12 +68,22 @@ class EagerRunner:
         self.in_turn |= bool(task.generators)  # so that their seeds repeat a run
         self.in_turn |= active_lane() is not None  # called from another wrapper's lane, which may hold a turn
 
+    def serving(self) -> contextlib.AbstractContextManager[None]:
+        """Around the lanes, on the caller's thread."""
+        return contextlib.nullcontext()
+
+    def begins_early(self, lane: Lane) -> bool:
+        return False
+
+    def begin(self, weights: LaneWeights, shards: Sequence[Shard]) -> None:
+        """What a lane that `begins_early` does before its turn to `run`."""
+
     def run(self, weights: LaneWeights, shards: Sequence[Shard]) -> list[ShardOutput]:
         return [self.task.run_on(self.replicate(weights), shards[0], weights.storages)]
 
-    def replicate(self, weights: LaneWeights) -> Replica:
+    def replicate(self, weights: LaneWeights, tensors: list[Tensor] | None = None) -> Replica:
         arrivals = weights.arrivals if weights.arrivals.pending else None
-        replica = Replica(self.task.snapshot, weights.tensors(), weights.lane, self.in_turn, arrivals)
+        replica = Replica(self.task.snapshot, tensors or weights.tensors(), weights.lane, self.in_turn, arrivals)
         self.replicas[weights.lane.index].append(replica)
         weights.arrivals.depart()
         return replica

@@ -30,7 +30,7 @@ _FRESH = (random.Random.seed.__code__, random.SystemRandom.random.__code__, rand
 _SPAWNS = (threading.Thread.start.__code__, ThreadPoolExecutor.submit.__code__)
 
 _local = threading.local()
-_shadowed: dict[int, int] = {}  # how many watches need `len` replaced in each module's globals
+_shadowed: dict[tuple[int, str], int] = {}  # how many watches need a built-in replaced in a module's globals
 _shadowing = forks.lock()
 
 
@@ -43,6 +43,16 @@ def _len(value: Any, /) -> Any:
     with _torch.no_functions():
         tag = watched.tags.of(value)
     return watched.counts.of(length, tag.batch) if type(tag) is Rows and tag.cut.axis == 0 else length
+
+
+def _print(*values: Any, **options: Any) -> None:
+    """People print from forward to see each lane at work."""
+    if (watched := getattr(_local, "watched", None)) is not None:
+        watched.beyond_ops("prints")
+    print(*values, **options)  # noqa: T201
+
+
+_STAND_INS: dict[str, Any] = {"len": _len, "print": _print}
 
 
 def require_whole_batch(reason: str) -> None:
@@ -65,7 +75,7 @@ class Frames:
         self._watched, self._image, self._loosen = watched, image, loosen
         self._actions: dict[int, _Action | None] = {}  # by the code's id
         self._codes: list[types.CodeType] = []
-        self._spaces: dict[int, dict[str, Any]] = {}
+        self._spaces: dict[tuple[int, str], dict[str, Any]] = {}
         self._previous: Any = None
         self._aside = 0
 
@@ -110,8 +120,8 @@ class Frames:
         elif not is_platform(module):
             with self._unseen():
                 self._image.enter(code, space)
-            if "len" in code.co_names:
-                self._shadow(space)
+            for name in _STAND_INS.keys() & code.co_names:
+                self._shadow(space, name)
             if "current_lane" in code.co_names:
                 self._watched.exempt()
             if self._image.streams and self._watched.is_following:
@@ -185,11 +195,12 @@ class Frames:
         with _torch.no_functions(), _torch.no_dispatch():
             yield
 
-    def _shadow(self, space: dict[str, Any]) -> None:
+    def _shadow(self, space: dict[str, Any], name: str) -> None:
+        key = id(space), name
         with _shadowing:
-            if id(space) not in self._spaces and space.setdefault("len", _len) is _len:
-                self._spaces[id(space)] = space
-                _shadowed[id(space)] = _shadowed.get(id(space), 0) + 1
+            if key not in self._spaces and space.setdefault(name, _STAND_INS[name]) is _STAND_INS[name]:
+                self._spaces[key] = space
+                _shadowed[key] = _shadowed.get(key, 0) + 1
 
     def _unshadow(self) -> None:
         with _shadowing:
@@ -198,7 +209,7 @@ class Frames:
                 _shadowed[key] -= 1
                 if not _shadowed[key]:
                     del _shadowed[key]
-                    space.pop("len", None)
+                    space.pop(key[1], None)
 
 
 def _on_return(frame: types.FrameType, leave: Callable[[Any], None]) -> Callable[..., Any]:

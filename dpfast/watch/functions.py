@@ -26,6 +26,8 @@ _READS = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__
 _NUMBERS = frozenset({"item", "__bool__", "__int__", "__float__", "__index__", "__contains__", "equal", "allclose"})
 _MEANS = ("mean", "batchmean")
 _HOOKS = frozenset({"register_hook", "retain_grad", "register_post_accumulate_grad_hook"})
+# A tape of ops does not show what these do. cuDNN's RNNs have a state for dropout that no follower could put back.
+_BEYOND_OPS = frozenset("data data_ptr storage_offset untyped_storage lstm gru rnn_tanh rnn_relu".split())  # noqa: SIM905
 _SEQUENCES = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"})
 # These parts of torch hand sizes to C++ that no mode sees, and compute nothing with them.
 _MACHINERY = tuple(TORCH + name + os.sep for name in ("_functorch", "autograd", "utils", "_dynamo", "_library", "amp"))
@@ -62,6 +64,10 @@ class Functions:
             self.steps.add(self.trail.step(site, own, keywords))
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name
+        if _torch.in_function_forward():
+            watched.beyond_ops("has an autograd Function")
+        if name in _BEYOND_OPS or func is torch.autograd.grad or _torch.saved_tensor_hooks() is not None:
+            watched.beyond_ops(f"uses {name}" if name in _BEYOND_OPS else "has a checkpoint, or differentiates")
         watched.depth += 1
         watched.reads.clear()
         watched.draws.clear()

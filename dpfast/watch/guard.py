@@ -22,7 +22,7 @@ from ..pystate.image import Image, Write, flags_of
 from ..replicas import ModuleSnapshot, Replica
 from .agreement import Agreement
 from .journal import Journal
-from .path import Follower, Step, Trail
+from .path import Escort, Step, Trail
 from .proof import Proof
 from .stop import Abort, Stop, Unproven
 from .watch import Watch
@@ -63,6 +63,7 @@ class Guard:
         self.proof, self._image, self._agreement = proof, image, agreement
         self._snapshot, self._arguments, self._plan = snapshot, arguments, plan
         self._options, self._is_exact = options, is_exact
+        self.on_start: Callable[[], None] | None = None  # called once, just before the first shard's forward
         self._journal = Journal()
         self._watch: Watch | None = None
         self._redo: Callable[[], Any] | None = None
@@ -170,7 +171,7 @@ class Guard:
             return self._run_first(replica, shard, method, given, meets)
         is_strict = self._is_strict and self._is_open
         try:
-            return _opened(self._follow(replica, method, given, None, None), given)
+            return _opened(self._escorted(replica, method, given, None, None), given)
         finally:
             if is_strict and self._is_open:
                 self._image.undo(self._image.writes())
@@ -188,7 +189,7 @@ class Guard:
                 (own for key, own in zip(ids, replica.tensors, strict=True) if key in proof.written), False
             )
             trail = Trail(shard.values) if self.level is Level.PATH else None
-            output = _opened(self._follow(replica, method, given, trail, self._journal), given)
+            output = _opened(self._escorted(replica, method, given, trail, self._journal), given)
             writes = self._image.writes()
             left = [*writes, *_assignments(replica, self._snapshot)]
             is_known = proof.writes.issuperset(write.form for write in left)
@@ -268,24 +269,28 @@ class Guard:
                 return "forward draws random numbers on the host, once for the whole batch"
         return None
 
-    def _follow(self, replica: Replica, method: str, given: Given, trail: Trail | None, journal: Journal | None) -> Any:
+    def _escorted(
+        self, replica: Replica, method: str, given: Given, trail: Trail | None, journal: Journal | None
+    ) -> Any:
         """The first shard of a try that can be undone has a `journal`, and a `trail` if its path is checked."""
         proof = self.proof
+        if self.on_start is not None and replica.lane == self._plan.lanes[0]:
+            self.on_start()
         if proof is None or not (trail or proof.meetings or (journal and proof.rebound)):
             return replica.call(method, given.args, given.kwargs)
-        follower = Follower(proof.steps, trail, proof.meetings, self._agreement, replica.lane.device, journal)
+        escort = Escort(proof.steps, trail, proof.meetings, self._agreement, replica.lane.device, journal)
         function, output = replica.function(method), None
-        follower.base, follower.leads = sys._getframe(), replica.lane == self._plan.shards[0]
+        escort.base, escort.leads = sys._getframe(), replica.lane == self._plan.shards[0]
         try:
-            with _torch.pushed_modes([_torch.FunctionMode(follower.handle)], ()):
+            with _torch.pushed_modes([_torch.FunctionMode(escort.handle)], ()):
                 output = function(*given.args, **given.kwargs)
         except (Abort, Exception):
-            if follower.ended is None:
+            if escort.ended is None:
                 raise
         finally:
-            follower.base = None
-        if follower.ended is not None:
-            raise follower.ended
+            escort.base = None
+        if escort.ended is not None:
+            raise escort.ended
         return output
 
     def commit(self) -> None:

@@ -54,6 +54,8 @@ class Operators:
                 watched.use(tensor, is_read=role not in written)
         known = [tags.of(tensor) for _, tensor in given] if watched.is_following else []
         watched.has_scripts |= watched.site is None and any(known)
+        if watched.site is None and watched.depth == 1 and not watched.paused:
+            watched.beyond_ops("has an autograd Function, or calls compiled code")
         if torch.Tag.nondeterministic_seeded in op.tags and watched.is_following and _draws(named):
             watched.draw(named, given, any(known))
         for role, tensor in given if written else ():

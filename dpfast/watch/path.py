@@ -100,7 +100,7 @@ def is_ours(frame: types.FrameType) -> bool:
     return name.startswith(PACKAGE) and not name.endswith("frames.py")
 
 
-class Follower:
+class Escort:
     """Keeps one shard in agreement with the others, and with a `trail` on the proven `steps`.
 
     `journal` is given to the first shard of a try that can be undone.

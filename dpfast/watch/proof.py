@@ -44,6 +44,10 @@ class Proof:
     rebound: set[int] = dataclasses.field(default_factory=set)  # and of those that it gives other memory
     flags: set[int] = dataclasses.field(default_factory=set)  # hashes of the switches with which it has been watched
     settled: set[int] = dataclasses.field(default_factory=set)  # hashes of the numbers with which it needs no check
+    needs_python: str = ""  # why each lane must run forward's Python, and none may follow the first
+    paths: set[int] = dataclasses.field(default_factory=set)  # hashes of the ops on which a follower has matched Python
+    misses: int = 0  # calls in a row in which the followers have failed
+    rest: int = 0  # calls that are to do without them
 
     def settle(self, numbers: int) -> None:
         if len(self.settled) >= _MAX_SETTLED:

@@ -43,6 +43,7 @@ class Watched:
         self.has_items = False
         self.has_kernels = False  # something other than an op has written a tensor
         self.has_scripts = False  # rows have gone into an op that no Python call has asked for
+        self.needs_python = ""  # what forward does that a lane could not repeat from its ops
         self.is_distorted = False  # forward does not do under a mode what it does without
         self.reads_state = False  # forward reads a tensor on the host, so it may take another path in any call
         self.draws: list[str | None] = []  # of the torch call under way: the kind of device, or None if by row
@@ -78,6 +79,9 @@ class Watched:
         """Stop when forward ends, unless it has kernels of its own: those take the batch size as a plain number."""
         if self.is_following and self.doubted is None:
             self.doubted = Stop(reason + user_line(self.base))
+
+    def beyond_ops(self, deed: str) -> None:
+        self.needs_python = self.needs_python or f"forward {deed}{user_line(self.base)}"
 
     def exempt(self) -> None:
         self.is_exempt = True
@@ -121,6 +125,8 @@ class Watched:
         is_seeded = generator_of(device.type, self._device).initial_seed() not in self._seeds
         if has_rows and (is_seeded or named.get("generator") is not None):
             self.stop("the rows' random numbers come from a generator that the lanes would each repeat")
+        if is_shared == (device.type == "cuda"):
+            self.beyond_ops("draws random numbers for the whole batch" if is_shared else "draws on the CPU")
         self.draws.append(device.type if is_shared else None)
         if is_shared and device.type not in self.states:
             self.states[device.type] = generator_of(device.type, self._device).get_state()

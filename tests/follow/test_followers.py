@@ -1,0 +1,305 @@
+"""Followers equal Python lanes bit for bit, and a lane that cannot follow runs the Python."""
+
+import copy
+import ctypes
+import gc
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from tests import vgpu
+from tests.machine import lanes
+from tests.wrapper.oracle import HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, tensors, wrap
+
+pytestmark = pytest.mark.cuda
+
+
+def history(module, batches, monkeypatch, follow, mode=torch.enable_grad, **options):
+    """All that a run shows: outputs, gradients, state, and where each generator stands."""
+    monkeypatch.setenv("DPFAST_FOLLOW", str(int(follow)))
+    model, found = wrap(copy.deepcopy(module), **options), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    torch.manual_seed(1)
+    for batch in batches:
+        optimizer.zero_grad()
+        with mode():
+            outputs = tensors(model(*batch))
+        if ends := [end.float().square().mean() for end in outputs if end.requires_grad]:
+            sum(ends).backward()
+            optimizer.step()
+        states = [torch.cuda.get_rng_state(device) for device in lanes(4)]
+        found.append((outputs, copy.deepcopy((grads(model), model.state_dict())), states, torch.get_rng_state()))
+    return found, model.report()
+
+
+def assert_bit_for_bit(module, batches, monkeypatch, **options):
+    (followed, report), (wanted, without) = (history(module, batches, monkeypatch, on, **options) for on in (1, 0))
+    assert_close(followed, wanted, rtol=0, atol=0)
+    assert (without.followed, report.ran_once) == (0, {})
+    return report
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(9, 8), nn.Linear(8, 9)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        hidden = self.embedding(tokens) + torch.arange(tokens.shape[1], device=tokens.device)[:, None].sin()
+        logits = self.head(self.layer(hidden, src_key_padding_mask=tokens == 0))
+        return {"logits": logits, "loss": F.cross_entropy(logits.transpose(1, 2), tokens)}
+
+
+def autocast():
+    return torch.autocast("cuda", torch.bfloat16)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode, autocast])
+def test_with_dropout_and_changing_lengths(mode, monkeypatch):
+    batches = [(torch.randint(1, 9, (8, length)),) for length in (6, 7, 9, 6, 11, 8)]
+    assert assert_bit_for_bit(Encoder().to(HOME), batches, monkeypatch, mode=mode).followed == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"balance": [0, 1, 1, 1]}, {"peer_access": False}, {"outputs": "sharded"}])
+def test_with_state_that_each_call_writes(options, monkeypatch):
+    module = nn.Sequential(mlp(norm=True), nn.utils.parametrizations.spectral_norm(linear()), nn.ReLU(inplace=True))
+    assert assert_bit_for_bit(module, [(randn(12, 4),) for _ in range(5)], monkeypatch, **options).followed == 3
+
+
+def test_a_lane_with_fewer_rows_runs_python_beside_the_followers(monkeypatch):
+    module = nn.Sequential(mlp(), nn.Dropout())
+    assert assert_bit_for_bit(module, [(randn(11, 4),) for _ in range(4)], monkeypatch).followed == 2
+
+
+def without_gradients(net, h):
+    with torch.no_grad():
+        scale = h.abs().amax(1, keepdim=True)
+    return h / (scale + 1)
+
+
+def in_half(net, h):
+    with torch.autocast("cuda", torch.float16):
+        return net.lin(h).float()
+
+
+STEPS = [
+    lambda net, h: net.lin(h).tanh(),
+    lambda net, h: F.dropout(h, 0.3),
+    lambda net, h: h + torch.randn_like(h),
+    lambda net, h: h * torch.rand(len(h), 1, device=h.device),
+    lambda net, h: torch.cat(h.chunk(2, 1)[::-1], 1),
+    lambda net, h: h[:, torch.tensor([3, 1, 0, 2])],
+    lambda net, h: h * torch.tensor([1.0, 2, 3, 4], device=h.device),
+    lambda net, h: (h * 1).mul_(0.5).add_(net.lin.bias),
+    lambda net, h: h.t().contiguous().t().sort(1).values,
+    lambda net, h: h + net.count.add_(1).clone(),
+    lambda net, h: h * net.count.item(),
+    lambda net, h: h - 1 if (h > 0.5).any() else h,
+    lambda net, h: net.norm(h),
+    without_gradients,
+    in_half,
+]
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=6), st.integers(2, 4))
+def test_generated_programs(monkeypatch, steps, count):
+    def forward(net, h):
+        h = net.lin(h)
+        for step in steps:
+            h = step(net, h)
+        return h
+
+    torch.manual_seed(0)
+    module = Function(forward, lin=nn.Linear(4, 4), norm=nn.BatchNorm1d(4))
+    module.register_buffer("count", torch.ones(()))
+    batches = [(torch.randn(2 * count, 4),) for _ in range(5)]
+    report = assert_bit_for_bit(module.to(HOME), batches, monkeypatch, count=count)
+    assert report.followed or STEPS[11] in steps
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x
+
+    @staticmethod
+    def backward(_, grad):
+        return -grad
+
+
+def doubled_by_address(x):
+    """As a Triton kernel does it: no op reads `x` or writes the result."""
+    x, result = x.detach().contiguous(), torch.zeros_like(x)
+    torch.cuda.synchronize(x.device)
+    ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
+    return result * 2
+
+
+def hooked(h):
+    h.register_hook(lambda grad: grad * 3)
+    return h
+
+
+def with_other_attention(h):
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*[h[:, None, :, None]] * 3)[:, 0, :, 0]
+
+
+BEYOND_OPS = {
+    "has an autograd Function": Reverse.apply,
+    "uses data_ptr": lambda h: h + doubled_by_address(h),
+    "uses data": lambda h: h + h.data,
+    "prints": lambda h: print(h.device) or h,
+    "has a checkpoint": lambda h: checkpoint(torch.sin, h, use_reentrant=False),
+    "changes one of torch's switches": with_other_attention,
+    "moves a tensor off its GPU": lambda h: h.cpu().sin().to(h.device),
+    "puts a hook on a tensor": hooked,
+}
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("start", [0, 100])
+@pytest.mark.parametrize("reason", BEYOND_OPS)
+def test_what_ops_do_not_show_is_right_from_the_call_at_which_it_begins(reason, start):
+    def forward(self, x, call):
+        return BEYOND_OPS[reason](self.net(x)) if call >= start else self.net(x)
+
+    model, bare = pair(Function(forward, net=linear()), 2)
+    for call in (*range(0, start, 25), *range(start, start + 4)):
+        assert_same_step(model, bare, randn(4, 4), call)
+    report = model.report()
+    assert reason in str([*report.not_followed, *report.ran_once])
+    assert report.followed == (2 if start else 0)
+
+
+def test_a_print_shows_every_lane_in_every_call(capsys):
+    model = wrap(Function(lambda _, x: print(x.device) or x * 2))
+    for _ in range(4):
+        model(randn(8, 4))
+    assert capsys.readouterr().out.count("cuda") == 16
+
+
+@pytest.mark.virtual
+def test_a_kernel_that_nothing_announces_is_found_by_the_trial():
+    def forward(self, x):
+        hidden = self.net(x).detach()
+        with torch._C.DisableTorchFunction():  # as C++ would
+            address = hidden.data_ptr()
+        torch.cuda.synchronize(x.device)
+        ctypes.memset(address, 0, hidden.element_size())
+        return hidden
+
+    model = wrap(Function(forward, net=linear()))
+    for _ in range(4):
+        assert model(randn(4, 4))[:, 0].tolist() == [0] * 4
+    assert list(model.report().not_followed) == ["a follower did not match Python bit for bit"]
+
+
+def test_a_number_that_differs_between_the_lanes(monkeypatch):
+    def forward(self, x):
+        noisy = F.dropout(self.net(x))
+        return noisy.masked_fill(x > 5, 0) if (x > 5).any() else noisy
+
+    batches = [(randn(8, 4),) for _ in range(9)]
+    for (x,), row in zip(batches[4:], (7, 0, 3, 2, 7), strict=True):
+        x[row] = 9
+    net = nn.utils.parametrizations.spectral_norm(linear())
+    assert assert_bit_for_bit(Function(forward, net=net), batches, monkeypatch).followed >= 2
+
+
+def test_lanes_that_always_differ_stop_trying():
+    model, bare = pair(Function(lambda self, x: self.net(x[x[:, 0] > 0]), net=linear()), 2)
+    for _ in range(8):
+        x = randn(4, 4)
+        x[:, 0] = torch.tensor([1, 1, 1, -1])
+        assert_same_step(model, bare, x)
+    assert model.report().not_followed == {"the lanes differ in what forward reads from their tensors": 4}
+
+
+def test_a_new_path_is_tried_before_it_is_trusted():
+    model, bare = pair(Function(lambda self, x, call: self.net(x).sin() if call >= 100 else self.net(x), net=linear()))
+    followed = []
+    for call in (0, 1, 2, 99, 100, 101, 102, 3):
+        assert_same_step(model, bare, randn(8, 4), call)
+        followed.append(model.report().followed)
+    assert followed == [0, 0, 1, 2, 2, 2, 3, 4]
+
+
+@pytest.mark.virtual
+@pytest.mark.without_rules("asserts")
+@pytest.mark.parametrize("lane", [0, 2])
+def test_an_ops_error_in_any_lane_reaches_the_caller(lane):
+    model, bare = pair(nn.Sequential(nn.Embedding(5, 4).to(HOME, torch.float64), linear()))
+    good = torch.arange(4, device=HOME)
+    for _ in range(3):
+        assert_same_step(model, bare, good)
+    with pytest.raises(IndexError, match=f"(?s)out of range.*lane {lane}"):
+        model(torch.where(good == lane, 9, good))
+    assert_same_step(model, bare, good)
+    assert model.report().followed == 2
+
+
+@pytest.mark.virtual
+@pytest.mark.without_rules("cublas")
+@pytest.mark.parametrize("lane", [0, 2])
+def test_running_out_of_memory_in_any_lane_reaches_the_caller(lane):
+    model, bare = pair(Function(lambda self, x: self.net(x).repeat(1, 100_000).tanh().mean(1), net=linear()))
+    for _ in range(3):
+        assert_same_step(model, bare, randn(32, 4))
+    torch.cuda.empty_cache()
+    vgpu.set_memory([torch.cuda.memory_reserved(at) + (32 << 20 if at == lane else 1 << 30) for at in range(8)])
+    with pytest.raises(torch.OutOfMemoryError, match=f"lane {lane} on cuda:{lane}"):
+        model(randn(32, 4))
+    vgpu.set_memory([1 << 34] * 8)
+    assert_same_step(model, bare, randn(32, 4))
+    assert model.report().followed == 2
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+def test_the_first_lanes_python_may_stop_at_any_op(error):
+    def forward(self, x):
+        hidden = self.net(x)
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_IGN:  # which no guard sees
+            raise error
+        return hidden.sin()
+
+    model, bare = pair(Function(forward, net=nn.Sequential(*(mlp(norm=False) for _ in range(8)))))
+    for _ in range(3):
+        assert_same_step(model, bare, randn(8, 4))
+    handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        with pytest.raises(error):
+            model(randn(8, 4))
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert_same_step(model, bare, randn(8, 4))
+    assert model.report().followed == 2
+
+
+@pytest.mark.without_rules("cublas")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_no_peak_of_memory_grows(mode, monkeypatch):
+    module, x, peaks = nn.Sequential(*(mlp(64) for _ in range(8))), randn(4096, 64), []
+    for follow in "10":
+        monkeypatch.setenv("DPFAST_FOLLOW", follow)
+        model = wrap(module)
+        gc.collect()
+        for device in lanes(4):
+            torch.cuda.reset_peak_memory_stats(device)
+        with mode():
+            for _ in range(4):
+                model(x)
+        peaks.append([torch.cuda.max_memory_allocated(device) for device in lanes(4)])
+        assert model.report().followed == 2 * int(follow)
+        del model
+    assert all(followed <= python + 1024 for followed, python in zip(*peaks, strict=True))

@@ -353,8 +353,8 @@ class Follower {
       await(slot);
     }
     // A flag that differs was set outside any op, as by an autograd Function.
-    return std::all_of(call.operands.begin(), call.operands.end(),
-                       [&](const Operand& own) { return slots_[own.slot].requires_grad() == own.requires_grad; });
+    const auto agrees = [&](const Operand& own) { return slots_[own.slot].requires_grad() == own.requires_grad; };
+    return !call.grad || std::all_of(call.operands.begin(), call.operands.end(), agrees);
   }
 
   bool run(const Call& call, c10::Device home) {

@@ -58,6 +58,27 @@ with warnings.catch_warnings(record=True) as caught:
 print(len(caught), kernels.describe())
 """
 
+FOLLOW = """
+import pathlib, sys, time
+sys.path.append(sys.argv[1])
+from tests import machine
+import torch, dpfast
+from dpfast.follow import binary
+
+assert pathlib.Path(sys.prefix).resolve() in pathlib.Path(dpfast.__file__).resolve().parents, dpfast.__file__
+torch.manual_seed(0)
+model = dpfast.FastDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout()).cuda(), machine.lanes(2))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(8):
+    if step == 4:
+        assert not model.report().followed  # no step has waited for the build
+        binary.lack(wait=True)
+    model(torch.randn(4, 4)).square().sum().backward()
+    optimizer.step()
+print(model.module[0].weight.tolist())
+print(model.report().followed, [finding for finding in model.report().findings if "followers" in finding])
+"""
+
 
 def run(*command, cwd, **variables):
     ignored = ("PYTHONPATH", "DPFAST_BUILD_CUDA", "DPFAST_BACKEND", "TORCH_CUDA_ARCH_LIST")
@@ -156,6 +177,15 @@ def test_wheel_with_nvcc(compiled_wheel, tmp_path):
     if machine.KIND == "virtual":
         outcome = run(python, "-c", FALL_BACK, ROOT, cwd=tmp_path).stdout
         assert outcome.startswith("1 torch (not cuda: its self-check failed on cuda:0 (RuntimeError: CUDA error")
+
+
+@needs_nvcc
+@pytest.mark.cuda
+def test_a_wheel_builds_its_followers_and_trains_alike_with_no_compiler(compiled_wheel, tmp_path):
+    python, cache = install(compiled_wheel[0], tmp_path), {"TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")}
+    weights, without = run(python, "-c", FOLLOW, ROOT, cwd=tmp_path, CXX="absent", **cache).stdout.splitlines()
+    assert re.match(r"0 .*no followers.*did not build.*Install a C\+\+ compiler", without)
+    assert run(python, "-c", FOLLOW, ROOT, cwd=tmp_path, **cache).stdout.splitlines() == [weights, "3 []"]
 
 
 def test_wheel_with_an_nvcc_that_fails(sdist, tmp_path):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -34,7 +36,7 @@ def path() -> Path:
     """Processes with the same torch and the same source share it."""
     release = f"{torch.__version__} {torch.version.git_version} {platform.machine()}"
     key = hashlib.sha256(release.encode() + (_HERE / "tape.cpp").read_bytes()).hexdigest()[:16]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dpfast")
+    cache = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or os.path.expanduser("~/.cache/torch_extensions"), "dpfast")
     return cache / f"tape-{key}{'.dll' if os.name == 'nt' else '.so'}"
 
 
@@ -55,9 +57,14 @@ def has_failed() -> bool:
     return _State.is_final and _State.lack is not None
 
 
-def forbid_building() -> None:
-    """For a process that must leave no other behind."""
+@contextlib.contextmanager
+def no_building() -> Iterator[None]:
+    """For a program that must leave no process or file behind."""
     _State.may_build = False
+    try:
+        yield
+    finally:
+        _State.may_build = True
 
 
 def _advance(wait: bool) -> None:

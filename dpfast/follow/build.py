@@ -1,4 +1,4 @@
-"""Compiles `tape.cpp` into the file that its one argument names. It runs as a program of its own.
+"""A program that compiles `tape.cpp` into the file that its first argument names. Any others are the compiler's.
 
 The file appears in one step, so a build that fails or is killed leaves nothing that a later one would trust.
 """

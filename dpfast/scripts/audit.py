@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch
 from ..errors import DpfastWarning
+from ..follow import binary
 from .auditor import Auditor
 from .conclusion import conclude
 from .overlay import Overlay
@@ -52,6 +53,7 @@ def audit(program: Program, allowed: Collection[str], undo: contextlib.ExitStack
     """`allowed` has the words of `--allow`."""
     pilot, process = _Pilot(sandbox, allowed, undo), os.getpid()
     pretend_several_gpus(undo)
+    undo.enter_context(binary.no_building())
     undo.enter_context(warnings.catch_warnings())
     warnings.simplefilter("ignore", DpfastWarning)  # the verdicts say it
     ending, failed = "The script ran to its end.", False

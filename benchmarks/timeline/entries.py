@@ -37,6 +37,8 @@ class Effort(NamedTuple):
     nodes: int = 0  # autograd nodes
     functions: int = 0  # forwards and backwards of autograd Functions written in Python
     native_calls: int = 0  # from the wrapper's Python into its C++, which lets go of the GIL
+    taped: int = 0  # ATen calls that are written on the followers' tape
+    wakes: int = 0  # of the followers
     copied_bytes: int = 0  # within host memory
     measured: float = 0.0  # CPU seconds of all Python, and of the wrapper's C++
 
@@ -46,7 +48,8 @@ class Entry:
     """One call of one thread.
 
     "fork" and "join" bracket the part of the main thread during which other threads run. A thread may "await" the
-    "signal" of another, which is a `threading.Event`. "ring" is an NCCL collective, "replay" launches a graph, "grad"
+    "signal" of another, which is a `threading.Event`, or a batch of the followers' tape if `event` is negative.
+    "ring" is an NCCL collective, "replay" launches a graph, "grad"
     says that a parameter's gradient is complete, and "host" is effort alone.
     """
 

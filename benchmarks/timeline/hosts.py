@@ -17,6 +17,8 @@ GRAPH_NODE = 0.0, 0.2 * MICRO  # each kernel or copy in a replayed graph
 EVENT = 1.5 * MICRO, 1.5 * MICRO
 NODE = 0.0, 3 * MICRO
 FUNCTION = 20 * MICRO, 0.0
+TAPE = 0.0, 7 * MICRO  # for the first lane to write a call down. It is inside the call, where the stopwatch is paused
+WAKE = 0.0, 30 * MICRO  # and to wake the followers, for each batch of calls
 HANDOVER = 3 * MICRO  # each time that a waiting thread is woken to take the GIL
 HOST_COPY_BANDWIDTH = 20 * GB
 
@@ -42,6 +44,8 @@ class Host:
         launches = issued and entry.kind in ("kernel", "copy", "ring", "replay")
         counts = (
             (CALL, effort.calls),
+            (TAPE, effort.taped),
+            (WAKE, effort.wakes),
             (NODE, effort.nodes),
             (FUNCTION, effort.functions),
             # A call may launch several kernels, as under autocast, and only the first has Python before it.

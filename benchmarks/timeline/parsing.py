@@ -26,6 +26,8 @@ class _Thread:
     scope: Scope = MODEL
     in_cpp_node: bool = False
     replaying: bool = False
+    taped: int | None = None  # while it leads: its calls since it last told the followers
+    batches: int = 0  # of the tape, that it has told of or taken up
 
     @property
     def in_python(self) -> bool:
@@ -59,8 +61,18 @@ def parse(lines: Sequence[Line], earlier_events: Mapping[int, tuple[int, int]]) 
                 node = next((x for x in map(lines.__getitem__, range(at, len(lines))) if x.kind == "node"), line)
                 # The name of a C++ node has a number or a namespace.
                 thread.name, thread.in_cpp_node = f"autograd {node.device}", not name.endswith("Backward")
+            case "call", "dpfast_tape::announce", _:
+                thread.batches += 1
+                step.append(new("signal", event=-thread.batches, effort=Effort(taped=thread.taped or 0, wakes=1)))
+                thread.taped = 0
+            case "call", "dpfast_tape::resume", _:
+                thread.batches += 1
+                step.append(new("await", event=-thread.batches))
+            case "call", name, _ if name.startswith("dpfast_tape::"):  # its time is measured, as a native call's
+                thread.taped = 0 if name.endswith("lead") else thread.taped
             case "call", name, nbytes:
                 is_op = name.startswith("aten::")
+                thread.taped = None if thread.taped is None else thread.taped + is_op
                 step.append(new("host", effort=Effort(calls=is_op, functions=not is_op, copied_bytes=int(nbytes))))
             case "node", _, _:
                 step.append(new("host", effort=Effort(nodes=1, functions=not thread.in_cpp_node)))

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 import dpfast
 from dpfast import kernels
+from dpfast.follow import binary
 from tests import vgpu
 from tests.vgpu import recording
 
@@ -28,6 +29,7 @@ def record(
     workload: Workload, contestant: str, devices: int, loop: str = "ahead", dry_bytes: int = vgpu.MIB
 ) -> Recording:
     """Ops that have an operand of `dry_bytes` or more are not computed. With 0, all are."""
+    lack = binary.lack(wait=True) if contestant not in ("one", "dp") else None
     gpus = range(1 if contestant == "one" else devices)
     with contextlib.ExitStack() as stack:
         # This runs the backend's self-check now, which would fail in dry mode.
@@ -51,6 +53,7 @@ def record(
         detours = peers.detours(model, workload.runs_once)
     if workload.runs_once and isinstance(model, dpfast.FastDataParallel) and not sees_dispatch():
         detours.append(f"torch {torch.__version__} hides the cost of running once, so this time is too short")
+    detours += [f"there were no followers, since {lack}"] if lack else []
     heard = [str(warning.message) for warning in caught if issubclass(warning.category, dpfast.DpfastWarning)]
     return Recording(entries, trace.peak_bytes[: len(gpus)], pinned, heard + detours)
 

@@ -57,7 +57,8 @@ class Replay:
         threads: dict[str, list[int]] = collections.defaultdict(list)
         streams: dict[Stream, list[int]] = collections.defaultdict(list)
         after: dict[int, list[int]] = {}
-        fork, signals = 0, dict[int, int]()
+        # A follower that is awake may see a batch before it is told of it. Here it never does.
+        fork, signals = 0, {e.event: at for at, e in enumerate(self._step) if e.kind == "signal" and e.event < 0}
         for at, entry in enumerate(self._step):
             fork = at if entry.kind == "fork" else fork
             earlier = [fork] if threads[entry.thread][-1:] < [fork] else []

@@ -34,7 +34,8 @@ _FORKS = {
     ("torch.autograd.graph", "_engine_run_backward"),
 }
 _SET, _WAIT = threading.Event.set.__code__, threading.Event.wait.__code__
-_SERVANTS = ("tree", "kernels", "_torch", "links")  # these parts of dpfast take their caller's tag
+_SERVANTS = ("tree", "kernels", "_torch", "links", "follow")  # these parts of dpfast take their caller's tag
+_BINARIES = ("dpfast._C", "torch._ops.dpfast_tape")
 _TORCH_NATIVES = ("_broadcast", "_scatter", "_gather", "_nccl")  # what torch.nn.parallel.comm calls in torch._C
 
 
@@ -52,7 +53,7 @@ def _scope_of(module: str, function: str, caller: Scope) -> Scope:
 
 def _is_native(function: Any) -> bool:
     module = getattr(function, "__module__", None)
-    return module == "dpfast._C" or (module == "torch._C" and function.__name__.startswith(_TORCH_NATIVES))
+    return module in _BINARIES or (module == "torch._C" and function.__name__.startswith(_TORCH_NATIVES))
 
 
 @contextlib.contextmanager

@@ -167,7 +167,7 @@ inline std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call
   }
   vgpu::Paused stopwatch;
   if (is_aten(call)) vgpu_pause(true);
-  if (!depth) {
+  if (!depth || std::string_view(call.name()).starts_with("dpfast_tape::")) {  // a tape is written inside the calls
     size_t host_bytes = 0;  // of a copy from host memory to host memory
     if (std::string_view(call.name()).ends_with("copy_") && call.inputs().size() > 1) {
       bool on_host = true;

@@ -45,9 +45,7 @@ class Report:
     ran_once: dict[str, int] = dataclasses.field(default_factory=dict)  # calls that had no replicas, by their reason
     joined: list[str] = dataclasses.field(default_factory=list)  # the ops for which they needed all rows on one device
     followed: int = 0  # calls in which other lanes followed the first, and ran no Python
-    not_followed: dict[str, int] = dataclasses.field(
-        default_factory=dict
-    )  # calls that could not, by their reason
+    not_followed: dict[str, int] = dataclasses.field(default_factory=dict)  # calls that could not, by their reason
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The class has the other defaults."""

@@ -60,6 +60,17 @@ class _Named:
         return len(self.keys)
 
 
+class _Entries(_Named):
+    """Of a namespace. Each call reads hundreds of these, so that takes no Python."""
+
+    def __init__(self, keys: Iterable[str], space: Any, write: Callable[[Any, Any], None]) -> None:
+        super().__init__(keys, lambda key: space.get(key, MISSING), write)
+        self._get = space.get
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._get, self.keys, itertools.repeat(MISSING))
+
+
 class Write(NamedTuple):
     """One value that a place has gained."""
 
@@ -306,7 +317,7 @@ class Image:
             members = {key: member for key, member in vars(cls).items() if not key.startswith("__")}
             data = [key for key, member in members.items() if key == "forward" or not hasattr(type(member), "__get__")]
             if data:
-                self._add(_Named(data, functools.partial(_entry, vars(cls)), _class_setter(cls)), cls.__name__, True)
+                self._add(_Entries(data, vars(cls), _class_setter(cls)), cls.__name__, True)
             for key, member in members.items():
                 self._attribute(key, member, f"{cls.__name__}.{key}", False, follow=False)
             self._queue.append((vars(cls).get("__call__"), cls.__name__, False))
@@ -328,7 +339,7 @@ class Image:
 
     def _namespace(self, space: dict[str, Any], names: Collection[str]) -> None:
         if names := [name for name in names if not name.startswith("__") and name not in _SHADOWED]:
-            self._add(_Named(names, functools.partial(_entry, space), functools.partial(_set_entry, space)), "", True)
+            self._add(_Entries(names, space, functools.partial(_set_entry, space)), "", True)
             self._queue += ((space[name], name, False) for name in names if name in space)
 
     def _attribute(self, key: str, value: Any, name: str, is_own: bool, follow: bool) -> None:
@@ -404,7 +415,7 @@ def _gains(place: Any, old: Any) -> list[tuple[Any, Any]]:
         return [*new, *((None, key) for key, _ in new if type(key) is not str)] or [(None, MISSING)]
     if len(now) == len(old) and all(map(operator.is_, now, old)):
         return []
-    if type(place) is _Named:
+    if issubclass(type(place), _Named):
         return [(key, value) for key, value, was in zip(place.keys, now, old, strict=True) if value is not was]
     had = set(map(id, old))
     return [(None, value) for value in now if id(value) not in had] or [(None, MISSING)]
@@ -412,7 +423,7 @@ def _gains(place: Any, old: Any) -> list[tuple[Any, Any]]:
 
 def _restore(place: Any, old: Any) -> None:
     """Through the built-in classes, since a subclass may refuse a write or do more."""
-    if type(place) is _Named:
+    if issubclass(type(place), _Named):
         for key, value in zip(place.keys, old, strict=True):
             if place.read(key) is not value:
                 place.write(key, value)
@@ -464,10 +475,6 @@ def _get(owner: Any, key: str) -> Any:
 
 def _set(owner: Any, key: str, value: Any) -> None:
     object.__delattr__(owner, key) if value is MISSING else object.__setattr__(owner, key, value)
-
-
-def _entry(space: Any, key: str) -> Any:
-    return space.get(key, MISSING)
 
 
 def _set_entry(space: dict[str, Any], key: str, value: Any) -> None:

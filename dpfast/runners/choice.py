@@ -24,7 +24,9 @@ class Runners:
 
     def choose(self, task: Task, modes: Modes, options: Options) -> EagerRunner:
         if self.graphs:
-            return self.graphs.runner(task, modes)
+            runner = self.graphs.runner(task, modes)
+            task.guard.arm()
+            return runner
         if options.sync_batchnorm and len(task.plan.lanes) > 1:
             # No lane can end before the others have begun, so the first is ahead only by taking turns.
             task = dataclasses.replace(task, in_turn=task.guard.can_undo, meets=True)

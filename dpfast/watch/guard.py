@@ -70,13 +70,24 @@ class Guard:
         self._deadline: float | None = None
         self._is_open = self._is_strict = self._has_failed = self._has_begun = False
         self._objects: list[Any] = []
-        self.level = Level.NONE if proof is None or proof.is_exempt else self._choose(proof, after)
-        self._ended = [forks.event() for _ in plan.lanes] if self.level > Level.NONE else []
-        if self.level > Level.NONE:
+        self._after, self._is_armed = after, False
+        self.level = Level.NONE
+        self._ended: list[Any] = []
+        if not options.graphs:  # a replay has guards of its own, and need not pay for these
+            self.arm()
+
+    def arm(self) -> None:
+        """Choose the level, and keep what undoing needs. It does nothing a second time, or after `stand_down`."""
+        proof, image, was_armed, self._is_armed = self.proof, self._image, self._is_armed, True
+        if not (was_armed or proof is None or proof.is_exempt):
+            self.level = self._choose(proof, self._after)
+        if self.level > Level.NONE and not was_armed:
+            self._ended = [forks.event() for _ in self._plan.lanes]
             image.include(self._objects, "an argument")
             image.open()
             self._is_open = True
-            self._random = RandomState(options.devices, [*image.generators, *filter(is_generator, self._objects)])
+            generators = [*image.generators, *filter(is_generator, self._objects)]
+            self._random = RandomState(self._options.devices, generators)
 
     def _choose(self, proof: Proof, after: Unproven | None) -> Level:
         shapes, self._objects, constants = numbers_of(self._arguments)
@@ -122,11 +133,9 @@ class Guard:
 
     def stand_down(self) -> bool:
         """For a replay, whose own guards show that the call repeats one that was observed. False if it cannot."""
-        if self.level is Level.WATCH or (self.proof is not None and self.proof.meetings):
-            return False
-        self.level, self._ended = Level.NONE, []
-        self._close()
-        return True
+        proof = self.proof
+        self._is_armed = proof is None or proof.is_exempt or (proof.watches > 0 and not (self._after or proof.meetings))
+        return self._is_armed
 
     @contextlib.contextmanager
     def turn(self, seat: int) -> Iterator[None]:

@@ -31,10 +31,16 @@ from benchmarks.harness.extension import SKIPPED
 from benchmarks.harness.machine import FORCED, RESULTS, ROOT
 from tests import vgpu
 
-SHARES = {"build": 60, "kernels": 25, "run": 140, "calibrate": 120, "memory": 35, "tests": 160}
+SHARES = {"build": 60, "kernels": 25, "followers": 60, "run": 140, "calibrate": 120, "memory": 35, "tests": 160}
 GRACE = 180  # seconds past its share in which a part may finish the case that it is on
 # These take long, and would do nothing on a real GPU that they do not do without one.
-NO_GPU_TESTS = ("test_benchmarks*.py", "test_install.py", "test_vgpu*.py", "kernels/test_builds.py")
+NO_GPU_TESTS = (
+    "test_benchmarks*.py",
+    "test_install.py",
+    "test_vgpu*.py",
+    "kernels/test_builds.py",
+    "follow/test_binary.py",
+)
 OFFLINE = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
 
 
@@ -67,6 +73,7 @@ def arguments_of(part: str, budget: float, gpus: int, real: bool, out: Path) -> 
     arguments, in_earnest, in_rehearsal = {
         "build": (["-m", "benchmarks.harness.extension"], [], []),
         "kernels": (["benchmarks/kernel_speed.py", *results], [], []),
+        "followers": (["benchmarks/followers.py", *results], [], ["--rounds=1"]),
         "run": (["benchmarks/run.py", "--devices", *counts, *limit, *results], [], ["--workloads=gru", "--rounds=1"]),
         "calibrate": (["benchmarks/calibrate.py", *limit, *results], [], ["--workloads=infer-resnet50"]),
         "memory": (["benchmarks/memory.py", "--skip-batches", *results], [], ["--only=Segmentation"]),

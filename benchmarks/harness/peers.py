@@ -15,7 +15,6 @@ from torch.nn import functional as F
 
 import dpfast
 from benchmarks.harness.workloads import Workload
-from dpfast.follow import binary
 
 ONE_DEVICE, SHARDS, THEIRS, DDP = "one device", "shard by shard", "nn.DataParallel", "DDP"
 OURS, GRAPHS, SHARDED = "dpfast", "dpfast, graphs=True", "dpfast, ShardedOptimizer"
@@ -105,8 +104,8 @@ def make(name: str, workload: Workload, lanes: Sequence[torch.device]) -> Peer:
     if name == SHARDED:
         sharded = functools.partial(dpfast.ShardedOptimizer, optimizer_class=workload.optimizer, devices=lanes)
         return make(OURS, dataclasses.replace(workload, optimizer=sharded), lanes)
-    if name == OURS and lanes[0].type == "cuda":
-        binary.lack(wait=True)  # or followers would begin in the middle of the timing
+    if name == OURS and lanes[0].type == "cuda" and hasattr(dpfast, "follow"):  # overhead.py runs a version without
+        dpfast.follow.binary.lack(wait=True)  # or followers would begin in the middle of the timing
     wrappers: dict[str, Callable[[nn.Module], nn.Module]] = {
         ONE_DEVICE: _bare,
         THEIRS: lambda module: nn.DataParallel(module, lanes),

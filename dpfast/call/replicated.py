@@ -63,8 +63,11 @@ class Replicated:
     def _run_lanes(self, request: Request, runner: EagerRunner, jobs: LaneJobs) -> list[ShardOutput]:
         options, modes, plan = request.options, request.modes, request.plan
         budget = _torch.compile_budget(len(plan.lanes)) if request.snapshot.compiled else contextlib.nullcontext()
-        with modes.around_lanes(), separate_streams(() if options.legacy else options.devices), budget:
+        with modes.around_lanes(), separate_streams(() if options.legacy else options.devices) as was_seeded, budget:
             outcome = self.schedule.run(jobs.jobs, modes, runner.in_turn, runner.barrier)
+            guard = runner.task.guard
+            if guard.can_undo and not guard.is_exempt and len(plan.shards) > 1 and was_seeded():
+                raise Stop("forward seeds a generator")  # in a branch that makes no torch call, and so no new path
         if isinstance(outcome, Failure):
             if not isinstance(outcome.error, (Stop, Unproven)):
                 explain.explain_failure(outcome, request.snapshot, request.arguments, plan, options)

@@ -170,10 +170,12 @@ class Frames:
         if self._watched.is_following and not (is_platform(caller) or caller.startswith("tqdm")):
             self._watched.stop("forward gives work to another thread")
 
-    def _seed(self, _: types.FrameType) -> None:
+    def _seed(self, frame: types.FrameType) -> None:
         """Every lane would then draw the same numbers. A checkpoint's recomputation only restores its own."""
         watched = self._watched
-        if watched.is_following and not (watched.is_alone or _torch.backward_id() != -1):
+        if watched.base is None and frame.f_code.co_name == "set_rng_state":  # in a probe
+            watched.has_restored = True
+        elif watched.is_following and not (watched.is_alone or _torch.backward_id() != -1):
             watched.stop("forward seeds a generator")
 
     def _vet(self, rule: Vetted, frame: types.FrameType) -> Any:

@@ -180,7 +180,7 @@ class Functions:
         if not found:
             return result
         meeting = self.meetings.setdefault(watched.site, next(iter(found)))
-        if found != {meeting} or (meeting and self.is_probing):
+        if found != {meeting} or (self.is_probing and (meeting or not watched.has_restored)):
             watched.stop("a branch or a random draw depends on the batch")
         if isinstance(meeting, str):
             self._agreement.lead(self._drawn, watched.states[meeting])

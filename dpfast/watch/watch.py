@@ -16,6 +16,7 @@ from .. import _torch, tree
 from ..inputs import Arguments, Delivery, Leaf, Shard
 from ..outputs import Join, Layout
 from ..plan import Plan, chunk_sizes
+from ..pystate import collector
 from ..pystate.image import Image
 from ..replicas import ModuleSnapshot, Replica
 from ..rules import Cut, Pool
@@ -107,7 +108,11 @@ class Watch:
         """Whatever forward has made of an Abort, the first cause is what counts."""
         seen = self.seen
         try:
-            with _torch.pushed_modes([self.functions.mode], [self._operators.mode]), self._frames.following():
+            with (
+                collector.paused(),  # its callbacks and finalizers would be taken for forward's own code
+                _torch.pushed_modes([self.functions.mode], [self._operators.mode]),
+                self._frames.following(),
+            ):
                 yield
         except (Abort, Exception):
             if seen.stopped is None and self.functions.overruled is None:

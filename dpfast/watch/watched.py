@@ -49,6 +49,7 @@ class Watched:
         self.draws: list[str | None] = []  # of the torch call under way: the kind of device, or None if by row
         self.states: dict[str, Tensor] = {}  # of the generators, before its first draw for the whole batch
         self._seeds = {generator_of(kind, device).initial_seed() for kind in ("cpu", device.type)}
+        self.has_restored = False  # a Function's backward has put the generators back, so its draws are forward's
         self.reads: list[Pool] = []  # how to pool the truths that the torch call under way has read
         self.written: set[int] = set()  # places in `state`
         self.rebound: set[int] = set()  # those given other memory

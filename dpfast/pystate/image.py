@@ -161,7 +161,7 @@ class Image:
 
     def writes(self) -> list[Write]:
         """What has changed since `open`. A place that has only lost something gains `MISSING`."""
-        found = []
+        found: list[Write] = []
         for at, (place, old) in enumerate(zip(self._places, self._saved or (), strict=True)):
             if (old or place) if type(old) is dict else True:
                 found += (Write(at, self._name(at, key), value) for key, value in _gains(place, old))

@@ -127,7 +127,8 @@ class FollowingRunner(EagerRunner):
             self.has_followed = True
             output, *caches = self._twin(followed.outputs, shard)
             return [ShardOutput(shard.lane, output, caches, task.shared_ids(shard), weights.storages)]
-        result = task.run_on(self.replicate(weights, followed and followed.tensors), shard, weights.storages)
+        replica = self.replicate(weights, None if followed is None else followed.tensors)
+        result = task.run_on(replica, shard, weights.storages)
         if followed is not None and followed.outcome is Outcome.UNTRIED:
             self._judge(followed.hashes, _hashes(_on_gpu([result.output, *result.caches])))
         return [result]

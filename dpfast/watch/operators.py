@@ -59,6 +59,8 @@ class Operators:
         if torch.Tag.nondeterministic_seeded in op.tags and watched.is_following and _draws(named):
             watched.draw(named, given, any(known))
         for role, tensor in given if written else ():
+            if role in written and id(storage_of(tensor)) in watched.cached:
+                watched.beyond_ops("writes to a cache in place")
             if role in written and not watched.journal.is_new(tensor) and torch.Tag.inplace_view not in op.tags:
                 watched.write(tensor, any(known))
         hidden = rules.hidden_writes(op, named)

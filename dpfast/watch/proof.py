@@ -83,7 +83,8 @@ class Proofs:
             *(value if type(value) is bool else id(type(value)) for value in arguments.trees),
             *arguments.keywords,
         )
-        proof = self._by_kind[kind] = self._by_kind.pop(kind, None) or Proof()
+        known = self._by_kind.pop(kind, None)  # the kinds stand in the order of their last use
+        proof = self._by_kind[kind] = known or Proof()
         if len(self._by_kind) > _MAX_KINDS:
             del self._by_kind[next(iter(self._by_kind))]
         return proof

@@ -65,6 +65,7 @@ class Watch:
                 seen.tags.set_apart(tensor)
                 if at in cached:  # the joiner brings a cache up to date
                     seen.journal.made(tensor)
+                    seen.cached.add(id(storage_of(tensor)))
                 else:
                     seen.arguments.add(id(storage_of(tensor)))
             if not seen.is_alone:

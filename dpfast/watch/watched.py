@@ -54,6 +54,7 @@ class Watched:
         self.written: set[int] = set()  # places in `state`
         self.rebound: set[int] = set()  # those given other memory
         self.arguments: set[int] = set()  # the ids of the arguments' storages
+        self.cached: set[int] = set()  # and of those in its key-value caches
         self.entries: set[int] = set()  # and of those that a table holds for this lane's device alone
         self.foreign_blanks: set[int] = set()  # memory that C++ has asked for
         self.applied: dict[Any, dict[int, Any]] = {}  # by an autograd Function's node, the forms of its results

@@ -168,18 +168,18 @@ BEYOND_OPS = {
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("start", [0, 100])
+@pytest.mark.parametrize("start", [1, 100])
 @pytest.mark.parametrize("reason", BEYOND_OPS)
 def test_what_ops_do_not_show_is_right_from_the_call_at_which_it_begins(reason, start):
     def forward(self, x, call):
         return BEYOND_OPS[reason](self.net(x)) if call >= start else self.net(x)
 
     model, bare = pair(Function(forward, net=linear()), 2)
-    for call in (*range(0, start, 25), *range(start, start + 4)):
+    for call in (*range(1, start, 25), *range(start, start + 4)):
         assert_same_step(model, bare, randn(4, 4), call)
     report = model.report()
     assert reason in str([*report.not_followed, *report.ran_once])
-    assert report.followed == (2 if start else 0)
+    assert report.followed == (2 if start > 1 else 0)
 
 
 def test_a_print_shows_every_lane_in_every_call(capsys):
@@ -229,7 +229,7 @@ def test_lanes_that_always_differ_stop_trying():
 def test_a_new_path_is_tried_before_it_is_trusted():
     model, bare = pair(Function(lambda self, x, call: self.net(x).sin() if call >= 100 else self.net(x), net=linear()))
     followed = []
-    for call in (0, 1, 2, 99, 100, 101, 102, 3):
+    for call in (1, 2, 3, 99, 100, 101, 102, 3):
         assert_same_step(model, bare, randn(8, 4), call)
         followed.append(model.report().followed)
     assert followed == [0, 0, 1, 2, 2, 2, 3, 4]

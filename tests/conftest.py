@@ -129,6 +129,12 @@ def _leaves_gradients_on():
     assert not torch.is_inference_mode_enabled()
 
 
+@pytest.fixture
+def python_lanes(monkeypatch):
+    """For tests of what a replica does, and for counts that the followers' one trial would add a wait to."""
+    monkeypatch.setenv("DPFAST_FOLLOW", "0")
+
+
 @pytest.fixture(params=["cuda", "torch"])
 def backend(request):
     """Run a test on the CUDA kernels and on the fallback."""

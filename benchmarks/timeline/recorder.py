@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import BaseTorchDispatchMode
@@ -34,6 +36,7 @@ def record(
     with contextlib.ExitStack() as stack:
         # This runs the backend's self-check now, which would fail in dry mode.
         stack.enter_context(kernels.use("torch" if contestant == "no_extension" else "cuda"))
+        stack.enter_context(mock.patch.dict(os.environ, {"DPFAST_FOLLOW": "0"} if contestant == "no_extension" else {}))
         stack.enter_context(recording.dry(dry_bytes))
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always", dpfast.DpfastWarning)

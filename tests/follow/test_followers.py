@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from dpfast.follow import Tape
 from tests import vgpu
 from tests.machine import lanes
 from tests.wrapper.oracle import HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, tensors, wrap
@@ -180,6 +181,22 @@ def test_what_ops_do_not_show_is_right_from_the_call_at_which_it_begins(reason, 
     report = model.report()
     assert reason in str([*report.not_followed, *report.ran_once])
     assert report.followed == (2 if start > 1 else 0)
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_follower_waits_for_each_weight(waits, monkeypatch):
+    model, x = wrap(mlp(), 2), randn(4, 4)
+    for _ in range(3):
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+        model(x)
+    if not waits:
+        follow = Tape.follow
+        monkeypatch.setattr(Tape, "follow", lambda self, own, device, _, *rest: follow(self, own, device, [], *rest))
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    with vgpu.trace(expect_races=True) as trace:
+        model(x)
+    assert (bool(trace.races), model.report().followed) == (not waits, 2)
 
 
 def test_a_print_shows_every_lane_in_every_call(capsys):

@@ -79,6 +79,7 @@ def test_nor_in_a_call_that_runs_once(read):
 
 
 @pytest.mark.parametrize("read", READS)
+@pytest.mark.usefixtures("python_lanes")
 def test_without_its_wait_each_way_is_a_race(monkeypatch, read):
     monkeypatch.setattr(arrivals.Arrivals, "wait_for", lambda *_: None)
     with vgpu.trace(expect_races=True) as trace:
@@ -281,6 +282,7 @@ def test_a_function_that_was_compiled_unnoticed():
         assert_same_step(model, bare, randn(6, 4))
 
 
+@pytest.mark.usefixtures("python_lanes")
 def test_a_layer_starts_before_later_weights_have_arrived():
     """Reading the last weight behind the wrapper's back, after the first layer, is a race: nothing has waited yet."""
 

@@ -5,6 +5,7 @@ import gc
 import re
 import subprocess
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -203,7 +204,11 @@ def test_auto_adds_no_work_when_all_fits():
 
 @pytest.mark.parametrize("build", [Function, OnReplicas])
 @pytest.mark.parametrize("warm", [False, True])
-def test_a_try_that_does_not_fit_leaves_no_trace(build, warm):
+def test_a_try_that_does_not_fit_leaves_no_trace(build, warm, request):
+    if warm:  # beside another thread, a recomputation must try which generators to rewind
+        request.addfinalizer((done := threading.Event()).set)
+        threading.Thread(target=done.wait).start()
+
     def forward(self, x):
         self.total += 1
         self.log.append(0)

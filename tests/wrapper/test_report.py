@@ -147,5 +147,6 @@ def test_the_doctor_lists_devices_links_and_kernels():
     assert not any(faults)
     assert sum("GiB free" in line for line in lines) == count
     assert sum(" -> " in line for line in lines) == count * (count - 1)
-    assert lines[-2].startswith(f"kernels: {dpfast.backend()}")
+    assert any(line.startswith(f"kernels: {dpfast.backend()}") for line in lines)
+    assert lines[-2].startswith("followers: ready") == (count > 1)
     assert lines[-1].startswith(f"trial on {HOME}")

@@ -272,6 +272,7 @@ WEIGHT_BYTES = 64 * 64 * 8
 
 
 @pytest.mark.virtual
+@pytest.mark.usefixtures("python_lanes")
 def test_unchanged_weights_cross_no_link():
     model, x = wrap(wide_net(), peer_access=False), torch.randn(8, 64, dtype=torch.float64)
 
@@ -300,6 +301,7 @@ def test_unchanged_weights_cross_no_link():
 
 @pytest.mark.virtual
 @pytest.mark.parametrize(("skipped", "sent", "syncs"), [(1, 8, 0), (2, 8, 0), (3, 5, 1)])
+@pytest.mark.usefixtures("python_lanes")
 def test_a_few_layers_that_a_step_skipped_are_sent_without_asking(skipped, sent, syncs):
     model, x = wrap(nn.Sequential(*(linear(64, 64, bias=False) for _ in range(8))), 2), randn(2, 64)
     model(x).sum().backward()
@@ -319,6 +321,7 @@ def traced_inference(model, x):
 
 
 @pytest.mark.virtual
+@pytest.mark.usefixtures("python_lanes")
 def test_with_peer_access_the_gpus_find_and_mend_stale_weights_and_the_host_seldom_waits():
     vgpu.set_host_ahead()
     model, x = wrap(wide_net().eval()), randn(8, 64)
@@ -372,6 +375,7 @@ def test_a_lane_is_not_sent_the_weights_that_it_has_stepped(meddling, peer_acces
 
 
 @pytest.mark.virtual
+@pytest.mark.usefixtures("python_lanes")
 def test_plain_torch_sends_weights_rather_than_hash_them_unless_a_graph_holds_the_copy():
     model, x = wrap(linear(64, 64, bias=False)), torch.randn(8, 64, dtype=torch.float64, requires_grad=True)
     with kernels.use("torch"):

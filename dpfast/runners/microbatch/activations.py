@@ -58,6 +58,7 @@ class Activations:
 
     def refill(self, forward: Callable[[], _R], to_the_end: bool) -> _R | None:
         """Run `forward`, and give the slots what it saves. Unless `to_the_end`, stop it once they all have theirs."""
+        self._empty()  # of an attempt that was rejected
         slots = [reference() for reference in self._slots]
         needed = max((i + 1 for i, slot in enumerate(slots) if slot is not None), default=0)
         saved: list[Tensor] = []
@@ -84,6 +85,10 @@ class Activations:
             slot.tensor = tensor
         return result
 
+    def _empty(self) -> None:
+        for slot in self._live():
+            slot.tensor = None
+
     def _live(self) -> list[_Slot]:
         return [slot for reference in self._slots if (slot := reference()) is not None]
 
@@ -105,8 +110,7 @@ class Activations:
                 if slot.tensor is None:
                     self._recompute(self)
             except BaseException:
-                for other in self._live():
-                    other.tensor = None
+                self._empty()
                 raise
             tensor, slot.tensor = slot.tensor, None  # or else `retain_graph` would keep every micro-batch's
         return tensor

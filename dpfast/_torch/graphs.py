@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .fallback import Feature
+from .modes import operator_mode
 
 _C: Any = torch._C
 
@@ -57,32 +58,15 @@ def _operator(op: Any) -> Operator:
 Around = Callable[[Operator, dict[str, Any], Callable[[], Any]], Any]
 
 
-@functools.cache
-def _mode_class() -> Any:
-    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
-        """Hands each op to `around`."""
-
-        around: Around
-
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:
-            return False  # or the first op would import the compiler, which takes seconds
-
-        def __torch_dispatch__(self, op: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-            operator, kwargs = _operator(op), kwargs or {}
-            arguments = dict(zip(operator.parameters, args, strict=False), **kwargs)
-            return self.around(operator, arguments, functools.partial(op, *args, **kwargs))
-
-    return Mode
-
-
-@contextlib.contextmanager
-def each_op(around: Around) -> Iterator[None]:
+def each_op(around: Around) -> contextlib.AbstractContextManager[Any]:
     """In place of each op of this thread, call `around` with it, its arguments by name, and a function that runs it."""
-    mode = _mode_class()()
-    mode.around = around
-    with mode:
-        yield
+
+    def handle(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        operator = _operator(op)
+        arguments = dict(zip(operator.parameters, args, strict=False), **kwargs)
+        return around(operator, arguments, functools.partial(op, *args, **kwargs))
+
+    return operator_mode(handle)  # type: ignore[no-any-return]
 
 
 def storage_address(tensor: torch.Tensor) -> int:

@@ -91,6 +91,7 @@ class Image:
         self._names = {"forward"}
         self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._saved: list[Any] | None = None
+        self._is_current = False
         self._ids: list[int] = []
         self._tokens: list[Any] = []
         self._sizes: list[int] = []
@@ -107,6 +108,7 @@ class Image:
         ids = list(map(id, members))
         if root is self._root and sizes == self._sizes and ids == self._ids:
             return self._token
+        self._is_current = False
         tokens = list(map(_token, members))
         changed = itertools.compress(members, map(operator.ne, ids, self._ids))
         is_known = root is self._root and sizes == self._sizes
@@ -149,9 +151,10 @@ class Image:
     def knows(self, value: Any) -> bool:
         return id(value) in self._seen
 
-    def open(self) -> None:
-        """Copy every place, and each one that is taken in later."""
-        self._saved = list(map(_copied, self._places))
+    def open(self, is_current: bool = False) -> None:
+        """Copy every place, and each one that is taken in later. `is_current` says that `token` has just been read."""
+        self._saved = [place.copy() if type(place) is dict else _copied(place) for place in self._places]
+        self._is_current = is_current
 
     def close(self, forget: bool) -> None:
         """Drop the copies. With `forget`, drop the places too: they have objects of one call among them."""
@@ -162,7 +165,11 @@ class Image:
     def writes(self) -> list[Write]:
         """What has changed since `open`. A place that has only lost something gains `MISSING`."""
         found: list[Write] = []
-        for at, (place, old) in enumerate(zip(self._places, self._saved or (), strict=True)):
+        assert self._saved is not None
+        sizes, members = self._read()
+        is_same = sizes == self._sizes and list(map(id, members)) == self._ids and self._is_current
+        for at in self._unread if is_same else range(len(self._places)):
+            place, old = self._places[at], self._saved[at]
             if (old or place) if type(old) is dict else True:
                 found += (Write(at, self._name(at, key), value) for key, value in _gains(place, old))
         return [write for write in found if not isinstance(write.value, types.ModuleType)]  # a late import
@@ -200,6 +207,7 @@ class Image:
         self._titles: list[tuple[str, bool]] = []  # each place's name, and whether its keys are attributes
         self._sized: list[Collection[Any]] = []
         self._views: list[Iterable[Any]] = []
+        self._unread: list[int] = []  # the places whose members `_read` leaves out
         self._arrays: list[Any] = []  # NumPy's, if small enough to read at each call
         self._seen: dict[int, Any] = {}
         self._later: dict[str, list[tuple[Any, str, bool]]] = {}  # attributes that no code has mentioned yet
@@ -353,7 +361,10 @@ class Image:
         self._titles.append((name, attributes))
         if self._saved is not None:
             self._saved.append(_copied(place))
-        if _package(type(place)) != "numpy":
+        is_array = _package(type(place)) == "numpy"
+        if is_array or len(place) > _LARGE:
+            self._unread.append(len(self._places) - 1)
+        if not is_array:
             self._sized.append(place)
             if 0 < len(place) <= _LARGE:
                 self._views.append(dict.values(place) if isinstance(place, dict) else place)

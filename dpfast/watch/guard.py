@@ -84,7 +84,7 @@ class Guard:
         if self.level > Level.NONE and not was_armed:
             self._ended = [forks.event() for _ in self._plan.lanes]
             image.include(self._objects, "an argument")
-            image.open()
+            image.open(is_current=True)
             self._is_open = True
             generators = [*image.generators, *filter(is_generator, self._objects)]
             self._random = RandomState(self._options.devices, generators)

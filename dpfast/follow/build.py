@@ -26,7 +26,9 @@ def build(target: Path) -> None:
 
         source = str(Path(__file__).with_name("tape.cpp"))
         flags = ["/O2" if os.name == "nt" else "-O2", "-DNDEBUG", *sys.argv[2:]]
-        cpp_extension.load("tape", [source], flags, build_directory=str(folder), is_python_module=False)
+        cpp_extension.load(
+            "tape", [source], flags, extra_ldflags=sys.argv[2:], build_directory=str(folder), is_python_module=False
+        )
         shutil.copy(folder / f"tape{cpp_extension.LIB_EXT}", folder / "whole")  # Windows cannot move a loaded library
         os.replace(folder / "whole", target)
         shutil.rmtree(folder, ignore_errors=True)

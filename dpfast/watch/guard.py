@@ -326,6 +326,8 @@ class Guard:
             self._is_open = False
             self._image.close(forget=bool(self._objects))
             self._journal.clear()
+        if self._watch is not None:
+            self._watch.release()
         self._watch = self._redo = None
         self._objects = []
 

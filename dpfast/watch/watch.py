@@ -240,6 +240,11 @@ class Watch:
         self.seen.applied.clear()
         return self.seen.counts.close() or self.has_probed or self.seen.is_distorted
 
+    def release(self) -> None:
+        """The modes lead back to their owners, so without this only the collector would free them."""
+        self.functions.mode = self._operators.mode = None  # type: ignore[assignment]
+        self.seen.counts.close()
+
 
 def _is_copy(first: Tensor, other: Tensor) -> bool:
     return not first.requires_grad and _torch.is_strided(first) and torch.equal(first.cpu(), other.cpu())

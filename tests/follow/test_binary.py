@@ -40,7 +40,8 @@ def test_two_builds_share_the_work_after_one_was_killed_and_the_sanitizers_find_
     built.with_suffix(".build").mkdir()
     (built.with_suffix(".build") / "lock").touch()  # as torch's own build leaves it, and would wait on for ever
     flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
-    builds = [subprocess.Popen([*BUILD, built, *flags]) for _ in range(2)]
+    late = os.environ | {"ASAN_OPTIONS": "verify_asan_link_order=0:detect_leaks=0"}  # a build loads what it has made
+    builds = [subprocess.Popen([*BUILD, built, *flags], env=late) for _ in range(2)]
     assert [build.wait() for build in builds] == [0, 0]
     assert sorted(path.suffix for path in built.parent.iterdir() if path.suffix != ".lock") == [".so"]
     names = ("libasan.so", "libubsan.so", "libstdc++.so")

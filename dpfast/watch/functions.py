@@ -65,7 +65,7 @@ class Functions:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name
         if _torch.in_function_forward():
-            watched.beyond_ops("has an autograd Function")
+            watched.beyond_ops("has a checkpoint or an autograd Function")
         if name in _BEYOND_OPS or func is torch.autograd.grad or _torch.saved_tensor_hooks() is not None:
             watched.beyond_ops(f"uses {name}" if name in _BEYOND_OPS else "has a checkpoint, or differentiates")
         watched.depth += 1

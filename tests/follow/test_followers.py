@@ -157,7 +157,7 @@ def with_other_attention(h):
 
 
 BEYOND_OPS = {
-    "has an autograd Function": Reverse.apply,
+    "an autograd Function": Reverse.apply,
     "uses data_ptr": lambda h: h + doubled_by_address(h),
     "uses data": lambda h: h + h.data,
     "prints": lambda h: print(h.device) or h,

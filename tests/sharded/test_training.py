@@ -94,6 +94,7 @@ def test_ddp_finds_its_way_through_a_sharded_output(tmp_path):
 
 
 @pytest.mark.virtual
+@pytest.mark.without_rules("cublas")  # as in the benchmark
 def test_the_benchmarks_segmentation_row_meets_its_targets():
     from benchmarks import memory
 

@@ -26,7 +26,7 @@ class _State:
 
     lack: str | None = "their binary has not been built yet"
     is_final = False
-    may_build = True
+    may_build = not getattr(sys, "frozen", False)  # there, `sys.executable` is the user's own program
     builder: subprocess.Popen[bytes] | None = None
     lock = forks.lock()
 
@@ -60,11 +60,11 @@ def has_failed() -> bool:
 @contextlib.contextmanager
 def no_building() -> Iterator[None]:
     """For a program that must leave no process or file behind."""
-    _State.may_build = False
+    before, _State.may_build = _State.may_build, False
     try:
         yield
     finally:
-        _State.may_build = True
+        _State.may_build = before
 
 
 def _advance(wait: bool) -> None:

@@ -225,8 +225,8 @@ class Watch:
         proof.layout, proof.is_exempt = layout, seen.is_exempt
         proof.weighs_size |= seen.counts.has_met_number
         proof.is_distorted |= seen.is_distorted
-        if seen.counts.spelt or seen.has_kernels:
-            seen.beyond_ops("has kernels of its own" if seen.has_kernels else "puts its shard into text")
+        if seen.has_kernels:
+            seen.beyond_ops("has kernels of its own")
         proof.needs_python = proof.needs_python or seen.needs_python
         proof.steps |= self.functions.steps
         proof.meetings |= meetings

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from dpfast.follow import binary
 
@@ -40,16 +41,25 @@ def test_two_builds_share_the_work_after_one_was_killed_and_the_sanitizers_find_
     built.with_suffix(".build").mkdir()
     (built.with_suffix(".build") / "lock").touch()  # as torch's own build leaves it, and would wait on for ever
     flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
-    late = os.environ | {"ASAN_OPTIONS": "verify_asan_link_order=0:detect_leaks=0"}  # a build loads what it has made
-    builds = [subprocess.Popen([*BUILD, built, *flags], env=late) for _ in range(2)]
-    assert [build.wait() for build in builds] == [0, 0]
-    assert sorted(path.suffix for path in built.parent.iterdir() if path.suffix != ".lock") == [".so"]
     names = ("libasan.so", "libubsan.so", "libstdc++.so")
     runtimes = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in names]
+    checked = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0"}
+    cudnn = Path(torch.__file__).parents[1] / "nvidia/cudnn/lib"  # the sanitizer's dlopen forgets cuDNN's own path
+    checked["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(cudnn)]))
+    builds = [subprocess.Popen([*BUILD, built, *flags], env=os.environ | checked) for _ in range(2)]  # they load it
+    assert [build.wait() for build in builds] == [0, 0]
+    assert sorted(path.suffix for path in built.parent.iterdir() if path.suffix != ".lock") == [".so"]
     output = python(
-        *("-m", "pytest", "-q", "tests/follow/test_followers.py", "-k", "changing or differ or error or stop"),
+        *(
+            "-m",
+            "pytest",
+            "-q",
+            "--capture=sys",
+            "tests/follow/test_followers.py",
+            "-k",
+            "changing or differ or error or stop",
+        ),
         TORCH_EXTENSIONS_DIR=str(tmp_path),
-        LD_PRELOAD=" ".join(runtimes),
-        ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",
+        **checked,
     )
     assert "10 passed" in output

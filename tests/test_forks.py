@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import signal
+import sys
 import threading
 
 import pytest
@@ -132,3 +134,23 @@ def test_a_child_of_forward_that_goes_on_with_the_call_does_not_wait_for_the_oth
         if os.getpid() != parent:
             os._exit(0)
     assert exit_code(*children) == 0
+
+
+@pytest.mark.parametrize("method", ["set", "wait"])
+@pytest.mark.parametrize("point", range(8))
+def test_an_event_survives_ctrl_c_at_any_call(method, point):
+    def interrupt(*_):
+        if next(steps) == point:
+            raise KeyboardInterrupt
+
+    event, steps = forks.event(), itertools.count()
+    (waiter := threading.Thread(target=event.wait, daemon=True)).start()
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            sys.setprofile(interrupt)
+            event.set() if method == "set" else event.wait(0.001)
+        finally:
+            sys.setprofile(None)
+    event.set()
+    waiter.join(30)
+    assert not waiter.is_alive()

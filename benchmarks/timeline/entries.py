@@ -48,7 +48,7 @@ class Entry:
     """One call of one thread.
 
     "fork" and "join" bracket the part of the main thread during which other threads run. A thread may "await" the
-    "signal" of another, which is a `threading.Event`, or a batch of the followers' tape if `event` is negative.
+    "signal" of another, which is one of dpfast's events, or a batch of the followers' tape if `event` is negative.
     "ring" is an NCCL collective, "replay" launches a graph, "grad"
     says that a parameter's gradient is complete, and "host" is effort alone.
     """

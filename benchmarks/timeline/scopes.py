@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
+from dpfast import forks
 from tests.vgpu import recording
 
 
@@ -33,7 +34,7 @@ _FORKS = {
     ("torch.nn.parallel.parallel_apply", "parallel_apply"),
     ("torch.autograd.graph", "_engine_run_backward"),
 }
-_SET, _WAIT = threading.Event.set.__code__, threading.Event.wait.__code__
+_SET, _WAIT = forks.Event.set.__code__, forks.Event.wait.__code__
 _SERVANTS = ("tree", "kernels", "_torch", "links", "follow")  # these parts of dpfast take their caller's tag
 _BINARIES = ("dpfast._C", "torch._ops.dpfast_tape")
 _TORCH_NATIVES = ("_broadcast", "_scatter", "_gather", "_nccl")  # what torch.nn.parallel.comm calls in torch._C

@@ -19,7 +19,8 @@ class LaneBarrier:
 
     def __init__(self, groups: Sequence[Hashable]) -> None:
         self._earlier = [[i for i in range(seat) if groups[i] == group] for seat, group in enumerate(groups)]
-        self._changed = threading.Condition(forks.lock())
+        self._lock = forks.lock()  # taken directly, since the condition's own `with` is not safe from Ctrl-C
+        self._changed = threading.Condition(self._lock)
         self._arrivals: list[float] = [0] * len(groups)  # each seat's meetings so far; infinite once it has left
         self._offers: list[Any] = [None] * len(groups)
         self._held = 0
@@ -32,18 +33,18 @@ class LaneBarrier:
 
     def meet(self, seat: int, offer: Any, combine: Callable[[list[Any]], Sequence[Any]]) -> Any:
         """The first seat calls `combine` with every offer, None for a seat that has left. Each gets an answer."""
-        with self._changed:
+        with self._lock:
             self._offers[seat] = offer
             self._arrivals[seat] += 1
             number = self._arrivals[seat]
             self._changed.notify_all()
         self._wait(lambda: min(self._arrivals) >= number)
-        with self._changed:
+        with self._lock:
             host = next(i for i, arrivals in enumerate(self._arrivals) if arrivals != math.inf)
             hosts = seat == host and self._held < number
         if hosts:
             answers = list(combine(self._offers))
-            with self._changed:
+            with self._lock:
                 self._answers, self._offers = answers, [None] * len(answers)
                 self._held += 1
                 self._changed.notify_all()
@@ -52,12 +53,12 @@ class LaneBarrier:
         return answer
 
     def leave(self, seat: int) -> None:
-        with self._changed:
+        with self._lock:
             self._arrivals[seat] = math.inf
             self._changed.notify_all()
 
     def abandon(self) -> None:
-        with self._changed:
+        with self._lock:
             self._abandoned = True
             self._changed.notify_all()
 
@@ -65,7 +66,7 @@ class LaneBarrier:
         return all(self._arrivals[other] > self._arrivals[seat] for other in self._earlier[seat])
 
     def _wait(self, condition: Callable[[], bool]) -> None:
-        with self._changed:
+        with self._lock:
             while not self._changed.wait_for(lambda: self._abandoned or condition(), timeout=0.1):
                 pass  # on Windows, only a wait that ends lets Ctrl-C through
             if self._abandoned:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +44,7 @@ class Schedule:
     def __init__(self) -> None:
         self._pool = shared_pool()
         self._workspaces = Workspaces()
-        self._running: list[threading.Event] = []
+        self._running: list[forks.Event] = []
 
     def run(self, jobs: Sequence[Job], modes: Modes, in_turn: bool, barrier: LaneBarrier | None) -> list[Any] | Failure:
         """Each job's result, or the first lane's failure. After Ctrl-C, the other lanes end in the background."""

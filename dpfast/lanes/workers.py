@@ -20,7 +20,7 @@ from .. import forks
 # In such a build, even with the GIL on, an object that another thread drops is freed only when its maker next runs.
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
-_Message = tuple[Callable[[], None] | None, threading.Event] | None
+_Message = tuple[Callable[[], None] | None, forks.Event] | None
 _Inbox = queue.SimpleQueue[_Message]
 
 
@@ -34,7 +34,7 @@ class Pool:
         weakref.finalize(self, _stop, self._threads)  # also at exit: a daemon thread inside an op would abort
         forks.in_child(self, Pool._forget_threads)
 
-    def start(self, device: torch.device, task: Callable[[], None], done: threading.Event) -> None:
+    def start(self, device: torch.device, task: Callable[[], None], done: forks.Event) -> None:
         """Run `task`, which must not raise, on an idle thread or a new one. So no task ever waits behind another."""
         with self._lock:
             idle = self._idle[device]

@@ -56,7 +56,7 @@ def launches(lanes: list[torch.device], rounds: int) -> dict[str, Any]:
     """Each thread repeats a finished tape of tiny kernels, so no Python and no other thread sets its pace."""
     import torch
 
-    from dpfast.follow import Outcome, Tape
+    from dpfast.follow import Ending, Tape
 
     tensors, tape = [torch.zeros(1, device=device) for device in lanes], Tape()
     tape.open()
@@ -68,7 +68,7 @@ def launches(lanes: list[torch.device], rounds: int) -> dict[str, Any]:
 
         def follow(own: torch.Tensor) -> None:
             with torch.cuda.device(own.device):
-                if tape.follow([own], own.device, [], [], [], [path])[0] is not Outcome.TRUSTED:
+                if tape.follow([own], own.device, [], [], [], [path])[0] is not Ending.TRUSTED:
                     raise RuntimeError("A thread could not follow the tape.")
 
         with ThreadPoolExecutor(len(lanes)) as pool:

@@ -35,7 +35,7 @@ SHARES = {"build": 60, "kernels": 25, "followers": 60, "run": 140, "calibrate": 
 GRACE = 180  # seconds past its share in which a part may finish the case that it is on
 # These take long, and would do nothing on a real GPU that they do not do without one.
 NO_GPU_TESTS = (
-    "test_benchmarks*.py",
+    "benchmarks/*.py",
     "test_install.py",
     "test_vgpu*.py",
     "kernels/test_builds.py",

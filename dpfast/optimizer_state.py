@@ -21,8 +21,8 @@ from torch import Tensor
 from . import _torch, forks
 from .devices import CPU
 from .links import Route, move, place
-from .replicas.holdings import forbids_peers
 from .stepping import recovering
+from .weights.holdings import forbids_peers
 
 Values = dict[str, Any]  # the plain optimizer's state for one tensor
 _LOADED = -1  # the owner of state that is still on the host

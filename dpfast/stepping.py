@@ -19,9 +19,9 @@ from torch import Tensor
 from . import _torch
 from .errors import free_frames
 from .links import Route, place, streams
-from .links.manifest import SMALL
-from .links.parcels import Underway, start_move
-from .replicas.holdings import borrow
+from .links.coalesce import Underway, start_move
+from .links.copy_plan import SMALL
+from .weights.holdings import borrow
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -5,8 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 # The long run and the property tests are about memory and threads, so only free-threaded Python has them.
 threads=(
-  tests/wrapper/test_lanes.py::test_two_thousand_steps_stay_flat tests/wrapper/test_weights.py::TestStaleness
-  tests/wrapper/test_programs.py tests/sharded/test_programs.py tests/kernels/test_schedules.py
+  tests/lanes/test_lanes.py::test_two_thousand_steps_stay_flat tests/weights/test_weights.py::TestStaleness
+  tests/end_to_end/test_programs.py tests/sharded/test_programs.py tests/links/test_schedules.py
 )
 more=()
 case ${1:-} in

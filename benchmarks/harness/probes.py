@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from dpfast.lanes import workers
+from dpfast.lanes import parallel_apply
 from dpfast.links import Route, transfer
 from dpfast.links.issue import _pinned
 
@@ -20,7 +20,7 @@ _ROUTE = Route()
 
 def new_threads() -> contextlib.AbstractContextManager[Any]:
     """Wrappers made in this block share no thread with older ones, so a profile hook for new threads reaches all."""
-    return mock.patch.object(workers, "_pools", weakref.WeakValueDictionary())
+    return mock.patch.object(parallel_apply, "_pools", weakref.WeakValueDictionary())
 
 
 def forget_rings() -> None:

@@ -30,7 +30,7 @@ MODEL = Scope("model")
 _EXITS = {("torch.nn.modules.module", "_wrapped_call_impl"), ("torch.autograd.graph", "_engine_run_backward")}
 # These run other threads, and wait for them.
 _FORKS = {
-    ("dpfast.lanes.schedule", "run"),
+    ("dpfast.lanes.parallel_apply", "run"),
     ("torch.nn.parallel.parallel_apply", "parallel_apply"),
     ("torch.autograd.graph", "_engine_run_backward"),
 }

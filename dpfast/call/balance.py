@@ -13,8 +13,9 @@ import torch
 from ..findings import FindingLog
 from ..options import Options
 from ..plan import Lane, Plan, apportion
-from ..replicas import ModuleSnapshot, Weights
-from .record import Stopwatch
+from ..replicas import ModuleSnapshot
+from ..weights import Weights
+from .history import Stopwatch
 
 _MIB = 1 << 20
 

@@ -20,15 +20,15 @@ from .. import _torch
 from ..errors import annotate
 from ..findings import listing
 from ..optimizer_state import ShardedState
-from ..replicas.mirror import all_mirrors
 from ..sharded.store import NO_SHARDS, Store
+from ..weights.mirror import all_mirrors
 from .history import History
 
 _OPENING = "dpfast: "
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 _PLACES = {  # by the start of a module's name, the most telling first
     "the optimizer's step": ("torch.optim.", "dpfast.optimizer"),
-    "forward": ("dpfast.call.pipeline", "dpfast.call.recovery"),
+    "forward": ("dpfast.call.pipeline", "dpfast.call.failures"),
     "backward": ("torch.autograd",),
 }
 _LOSS_COPIES = 3  # of an output: itself, what the loss makes of it, and a gradient
@@ -95,7 +95,7 @@ def diagnose(error: BaseException, wrappers: Iterable[Any]) -> None:
     users = [history for history in histories if card.device in history.options.devices] or histories
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     history, place = max(users, key=lambda own: own.calls), _place(modules)
-    card.is_for_weights = not {"dpfast.replicas.weights", "dpfast.replicas.gradients"}.isdisjoint(modules)
+    card.is_for_weights = not {"dpfast.weights.residence", "dpfast.weights.reducer"}.isdisjoint(modules)
     if place == "backward":  # a lane's gradients are on their way, and belong to no weight yet
         wanting = (own for own in _weights(_live(nn.Module)[0]) if own.requires_grad)
         trained = _bytes(wanting, history.options.home, set())

@@ -1,10 +1,15 @@
-"""What a wrapper's calls did over a whole run, in bounded memory and with no wait for a device."""
+"""What a wrapper's calls did over a whole run, in bounded memory and with no wait for a device.
+
+The raw figures of one call. Keeping them costs a few clock reads; `report()` does the rest.
+"""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +17,78 @@ from torch import nn
 
 from .. import _torch, forks
 from ..findings import FindingLog
+from ..links import Route, streams
 from ..options import Options
-from ..plan import Plan
-from .record import CallRecord, Stopwatch
+from ..plan import Lane, Plan
+from . import process
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    return torch.profiler.record_function(name) if _torch.is_profiling() else contextlib.nullcontext()
+
+
+class Stopwatch:
+    """How long a lane's forward took on its device, read later and without waiting."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self.host_seconds = 0.0
+        self._stream = streams.of(lane.device)
+        self._events: list[streams.Event] = []
+
+    def __enter__(self) -> None:
+        self._events.append(streams.mark(self._stream, timed=True))
+        self.host_seconds = -time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.host_seconds += time.perf_counter()
+        self._events.append(streams.mark(self._stream, timed=True))
+
+    @property
+    def is_ready(self) -> bool:
+        return self._events[1] is None or self._events[1].query()
+
+    def seconds(self) -> float:
+        """Waits for the device, unless `is_ready`."""
+        start, end = self._events
+        if start is None or end is None:
+            return self.host_seconds
+        if not end.query():
+            end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+
+class CallRecord:
+    """What one call and its backward did."""
+
+    plan: Plan
+
+    def __init__(self, peer_access: bool) -> None:
+        self.route = Route(peer_access)  # backward keeps counting on it
+        self.phases: dict[str, float] = {}
+        self.watches: Sequence[Stopwatch] = ()
+        self.gathered_bytes = 0
+        self.lane_error: Exception | None = None  # what replicas have raised, while the call is tried in other ways
+        self.has_followed = False
+        self.obstacle: str | None = None  # to following
+        self._closed_at = 0.0
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        with profiled(f"dpfast {name}"):
+            yield
+        self.phases[name] = time.perf_counter() - start
+
+    def close(self, plan: Plan, watches: Sequence[Stopwatch], gathered_bytes: int) -> None:
+        self.plan, self.watches, self.gathered_bytes = plan, watches, gathered_bytes
+        self._closed_at = time.perf_counter()
+
+    def gradients_arrived(self, now: float) -> None:
+        process.free_after_backward()
+        if self._closed_at:
+            self.phases["loss and backward"] = now - self._closed_at
+
 
 _KEPT = 16  # calls of each kind
 _BACKWARD_COST = 2  # in forward passes
@@ -31,7 +105,7 @@ class Figures(NamedTuple):
 
 
 @dataclasses.dataclass
-class Kind:
+class CallKind:
     """Calls that agree in whether they record gradients, and within a factor of 2 in their rows."""
 
     recent: collections.deque[Figures] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=_KEPT))
@@ -59,7 +133,7 @@ class History:
             self.not_replayed: dict[str, int] = {}
             self.ran_once: dict[str, int] = {}
             self.joined: Collection[str] = ()
-            self._kinds: dict[tuple[bool, int], Kind] = collections.defaultdict(Kind)
+            self._kinds: dict[tuple[bool, int], CallKind] = collections.defaultdict(CallKind)
 
     def add(
         self, record: CallRecord, module: nn.Module, graphs: Any, ran_once: str | None, joined: Collection[str]
@@ -88,7 +162,7 @@ class History:
             if kind.calls.bit_count() == 1:  # ever more rarely, since it walks the module
                 kind.normalises = any(isinstance(m, _torch.BatchNorm) and m.training for m in module.modules())
 
-    def typical(self) -> tuple[Kind, list[Figures]]:
+    def typical(self) -> tuple[CallKind, list[Figures]]:
         """The kind of call that did the most work, and those of its recent calls that have its commonest split."""
         with self._lock:
             kind = max(self._kinds.values(), key=lambda kind: kind.work)

@@ -19,18 +19,18 @@ from ..lanes import Modes
 from ..options import Options
 from ..outputs import CannotJoinError
 from ..plan import make_plan
-from ..replicas import ModuleSnapshot, Weights
+from ..replicas import ModuleSnapshot
 from ..replicas.bindings import Inert
 from ..runners import Runners
 from ..tree import DEFAULT
 from ..watch import Agreement, Doubt, Guard, Proof, Proofs, Stop, Unproven
-from . import explain, process
+from ..weights import Weights
+from . import failures, process
 from .balance import make_balance
 from .diagnosis import is_out_of_memory
+from .failures import recovering
 from .fitting import Fitter
-from .history import History
-from .record import CallRecord
-from .recovery import recovering
+from .history import CallRecord, History
 from .replicated import Replicated
 from .request import Request
 from .unreplicated import RefusedError, Unreplicated
@@ -130,7 +130,7 @@ class Pipeline:
         """The same call, cut on the other of the first two axes, if the rows were cut by default and it can be."""
         arguments, options = request.arguments, request.options
         first = next(iter(arguments.of(Delivery.CUT)), None)
-        is_open = first is not None and first.rule is DEFAULT and first.value.ndim > 1
+        is_open = first is not None and first.in_dim is DEFAULT and first.value.ndim > 1
         if is_open and options.dim in (0, 1) and not (arguments.has_items or arguments.caches):
             turned = dataclasses.replace(options, dim=1 - options.dim, cost=None)
             with contextlib.suppress(ValueError):  # the arguments agree on the user's axis alone
@@ -193,7 +193,7 @@ class Pipeline:
         except RefusedError as refusal:
             error, proof.stop = refusal.__cause__, None
         else:
-            explain.note_options_dropped(request.options, request.snapshot, stop.reason, self.findings)
+            failures.note_options_dropped(request.options, request.snapshot, stop.reason, self.findings)
             self._take_stock(request, record, stop.reason)
             return output
         assert error is not None
@@ -216,8 +216,8 @@ class Pipeline:
         plan, snapshot, costs = request.plan, request.snapshot, request.costs
         if ran_once is None:
             is_first = self.last is None and not request.is_turned
-            explain.note_idle_lanes(plan, request.options, self._balance.shares, self.findings, is_first)
-            explain.note_turns(snapshot, request.modes, plan, self.findings)
+            failures.note_idle_lanes(plan, request.options, self._balance.shares, self.findings, is_first)
+            failures.note_turns(snapshot, request.modes, plan, self.findings)
             loads = [sum(costs[lane.rows]) if costs else lane.size for lane in plan.lanes]
             self._balance.observe(plan, loads, record.watches, record.gathered_bytes)
         self._objects = (len(plan.shards) + 1) * (8 * len(snapshot.modules) + 2 * len(snapshot.tensors))
@@ -236,4 +236,4 @@ def _stop_for(error: Exception) -> Stop:
         return Stop(error.reason, error.cause, error.other_axis)
     if isinstance(error, CannotJoinError):
         return Stop(str(error))
-    return Stop(f"on replicas it raises {type(error).__name__}{explain.line_of(error)}")
+    return Stop(f"on replicas it raises {type(error).__name__}{failures.line_of(error)}")

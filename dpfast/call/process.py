@@ -28,7 +28,7 @@ def around_call(devices: Sequence[torch.device], objects: int) -> Iterator[None]
         (_wake_all if _unvisited and outermost else shared_pool().wake)()  # a backward that fails wakes nobody
     if torch.is_grad_enabled():
         _expect_backward({device.index for device in devices if device.type == "cuda"})
-    call = _Call()
+    call = _Allowance()
     try:
         _collector.allow(call, 0 if os.environ.get("DPFAST_TUNE_GC") == "0" else objects)
         yield
@@ -38,7 +38,7 @@ def around_call(devices: Sequence[torch.device], objects: int) -> Iterator[None]
             shared_pool().wake()
 
 
-class _Call:
+class _Allowance:
     """Stands for a call under way. If Ctrl-C keeps it from taking its allowance back, that goes when it does."""
 
 
@@ -50,10 +50,10 @@ class _Collector:
     """
 
     def __init__(self) -> None:
-        self._allowed: weakref.WeakKeyDictionary[_Call, int] = weakref.WeakKeyDictionary()
+        self._allowed: weakref.WeakKeyDictionary[_Allowance, int] = weakref.WeakKeyDictionary()
         self._users = self._ours = 0  # the first threshold as the user set it, and as we last did
 
-    def allow(self, call: _Call, objects: int) -> None:
+    def allow(self, call: _Allowance, objects: int) -> None:
         with _lock:
             young, *older = gc.get_threshold()
             if young != self._ours:

@@ -1,4 +1,7 @@
-"""One try at a call on replicas: scatter, weights, forward, gather."""
+"""One try at a call on replicas: scatter, weights, forward, gather.
+
+One call's work inside the lanes: the runner's, timed and measured.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +10,20 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _torch
+from .. import _torch, plan
 from ..findings import FindingLog
-from ..inputs import Delivery, scatter_arguments
-from ..lanes import Failure, Schedule
+from ..inputs import Delivery, Shard, scatter_arguments
+from ..lanes import Failure, Job, LaneThreads
 from ..lanes.randomness import separate_streams
 from ..outputs import OutputJoiner, ShardOutput, TensorJoiner
-from ..replicas import LaneWeights, ReplicaKeeper, Weights, state
+from ..replicas import ReplicaKeeper, state
 from ..runners import EagerRunner, Runners, Task
 from ..watch import Guard, Stop, Unproven
-from . import explain
+from ..weights import LaneWeights, Weights
+from . import failures
 from .balance import Balance
 from .fitting import gauged
-from .jobs import LaneJobs
-from .record import CallRecord
+from .history import CallRecord, Stopwatch, profiled
 from .request import Request
 
 
@@ -29,7 +32,7 @@ class Replicated:
 
     def __init__(self, runners: Runners, weights: Weights, balance: Balance, findings: FindingLog) -> None:
         self._runners, self._weights, self._balance, self._findings = runners, weights, balance, findings
-        self.schedule = Schedule()
+        self.schedule = LaneThreads()
 
     def run(self, request: Request, guard: Guard, record: CallRecord) -> Any:
         snapshot, arguments, plan, route = request.snapshot, request.arguments, request.plan, record.route
@@ -70,7 +73,7 @@ class Replicated:
                 raise Stop("forward seeds a generator")  # in a branch that makes no torch call, and so no new path
         if isinstance(outcome, Failure):
             if not isinstance(outcome.error, (Stop, Unproven)):
-                explain.explain_failure(outcome, request.snapshot, request.arguments, plan, options)
+                failures.explain_failure(outcome, request.snapshot, request.arguments, plan, options)
             raise outcome.error
         return [result for results in outcome for result in results]
 
@@ -126,3 +129,35 @@ def _keep(
 
 def _places(request: Request, ids: set[int]) -> set[int]:
     return {at for at, tensor in enumerate(request.snapshot.tensors) if id(tensor) in ids}
+
+
+class LaneJobs:
+    """One job and one stopwatch for each lane that runs."""
+
+    def __init__(
+        self, runner: EagerRunner, balance: Balance, weights: Sequence[LaneWeights], shards: Sequence[Shard]
+    ) -> None:
+        self.watches = [Stopwatch(own.lane) for own in weights]
+        self.jobs = []
+        for seat, (own, watch) in enumerate(zip(weights, self.watches, strict=True)):
+            mine = [shard for shard in shards if shard.lane.index == own.lane.index]
+            self.jobs.append(Job(own.lane, functools.partial(_run, runner, balance, own, mine, watch, seat)))
+
+
+def _run(
+    runner: EagerRunner, balance: Balance, weights: LaneWeights, shards: list[Shard], watch: Stopwatch, seat: int
+) -> list[ShardOutput]:
+    lane = weights.lane
+    turn = contextlib.nullcontext() if runner.barrier else runner.task.guard.turn(seat)  # a barrier has its own turns
+    with contextlib.ExitStack() as stack:
+        if not (is_early := runner.begins_early(lane)):
+            stack.enter_context(turn)
+        if not seat:
+            weights.arrivals.depart()
+        with plan.inside(lane), profiled(f"dpfast lane {lane.index}"), balance.measuring(lane), watch:
+            if is_early:
+                try:
+                    runner.begin(weights, shards)
+                finally:
+                    stack.enter_context(turn)  # the next lane may wait for its end
+            return runner.run(weights, shards)

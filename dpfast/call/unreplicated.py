@@ -16,14 +16,14 @@ from ..lanes.randomness import RandomState
 from ..once.engine import Steps
 from ..once.outputs import Results
 from ..outputs import SHARDED_FROM
-from ..outputs.messages import noting_joins
+from ..outputs.tensors import noting_joins
 from ..plan import Lane
 from ..pystate.image import Image
-from ..replicas import Weights
 from ..replicas.hooks import all_in_lane
 from ..watch import Journal, Proof, Stop
+from ..weights import Weights
 from .diagnosis import is_out_of_memory
-from .record import CallRecord, Stopwatch
+from .history import CallRecord, Stopwatch
 from .request import Request
 
 
@@ -95,7 +95,7 @@ class Unreplicated:
     ) -> Any:
         snapshot, plan, route = request.snapshot, request.plan, record.route
         results = Results(request.joining, route, noting_joins(self._findings, SHARDED_FROM // 4))
-        call = once.Call(
+        call = once.OnceCall(
             snapshot, request.method, request.arguments, plan, request.options, route, self._steps, self.joins,
             results, request.is_turned, stop.cause,
         )  # fmt: skip

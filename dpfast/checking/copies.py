@@ -14,7 +14,7 @@ from .. import _torch
 from ..links import Route, place
 from ..plan import Lane
 from ..replicas import ModuleSnapshot, Replica
-from .values import on_cpu
+from .outcome import on_cpu
 
 _MUTABLE = (list, dict, set, collections.deque)
 _MAX_DEPTH = 3

@@ -1,4 +1,7 @@
-"""How a script's call fares under a split, and what `dpfast run` does about it."""
+"""How a script's call fares under a split, and what `dpfast run` does about it.
+
+The size of a call's batch, and a smaller call for when that does not fit.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,46 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import tree
 from ..call.diagnosis import is_out_of_memory
 from ..errors import free_frames
+from ..inputs import Arguments, Delivery, Leaf, find_batch, items_of, signature_of, with_rnn_axes
 from ..options import Options
-from .comparison import Comparison, Mend, compare, find_mend, settle
-from .samples import halved, rows_of
+from .comparison import Comparison, Remedy, compare, find_mend, settle
 from .stock import LEGACY, wrong_cuts
-from .trial import Call, Manner, Trial, Way
+from .trial import Invocation, Manner, Trial, Way
 from .verdict import UNREPEATABLE, notes_on
+
+
+def rows_of(module: nn.Module, options: Options, call: Invocation) -> int:
+    return _read(module, options, call)[1]
+
+
+def halved(module: nn.Module, options: Options, call: Invocation) -> Invocation | None:
+    """The first half of the rows. None if the lanes would not all get some, or the arguments cannot be shortened."""
+    (arguments, rows), lanes = _read(module, options, call), len(options.devices)
+    count = rows // 2 // lanes * lanes + (rows % lanes > 0)  # equal shards stay equal, and unequal ones unequal
+    if count < lanes or arguments.caches or arguments.of(Delivery.PACKED, Delivery.CHUNK):
+        return None
+
+    def first(leaf: Leaf) -> Any:
+        if leaf.delivery is Delivery.ITEMS:
+            return tree.build(items_of(leaf, slice(0, count)), ())
+        is_cut = leaf.delivery in (Delivery.CUT, Delivery.HOST)
+        return leaf.value.narrow(leaf.axis, 0, count * leaf.per_row) if is_cut else leaf.value
+
+    args, kwargs, _ = arguments.build([first(leaf) for leaf in arguments.leaves])
+    return call._replace(args=args, kwargs=kwargs)
+
+
+def _read(module: nn.Module, options: Options, call: Invocation) -> tuple[Any, int]:
+    options = with_rnn_axes(options, module, call.method, call.args[0] if call.args else call.kwargs.get("input"))
+    try:
+        arguments = Arguments(call.args, call.kwargs, signature_of(module, call.method), options)
+        return arguments, find_batch(arguments, options) or 0
+    except (ValueError, TypeError):
+        return None, 0
+
 
 STOCK = "nn.DataParallel"
 
@@ -60,7 +95,7 @@ class Result:
     split: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
 
-def grade(subject: Subject, call: Call) -> Result:
+def grade(subject: Subject, call: Invocation) -> Result:
     """What does not fit is tried with dpfast's sharded outputs in place of gathered ones, then on fewer rows."""
     rows, gaps = rows_of(subject.module, subject.options, call), {}
     while True:
@@ -120,7 +155,7 @@ def _grade(subject: Subject, trial: Trial) -> Result:
     return result
 
 
-def _add_mend(result: Result, found: Comparison, mend: Mend | None) -> None:
+def _add_mend(result: Result, found: Comparison, mend: Remedy | None) -> None:
     if mend is not None:
         result.mend, result.peaks = mend.options, (found.outcome.peak_bytes, mend.outcome.peak_bytes)
         result.lines += [f"The cause: {reason}." for reason in mend.outcome.ran_once if "whole_batch" not in reason]

@@ -15,7 +15,7 @@ from ..options import Options
 from ..plan import chunk_sizes
 from ..tree import DEFAULT, Node
 from ..wrapper import FastDataParallel
-from .trial import Call, Split
+from .trial import Invocation, Split
 
 LEGACY = {"legacy": True}  # it stands in for torch's own code where there are no two GPUs
 
@@ -54,7 +54,7 @@ def _modes_in_threads(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def wrong_cuts(module: nn.Module, options: Options, call: Call) -> Iterator[str]:
+def wrong_cuts(module: nn.Module, options: Options, call: Invocation) -> Iterator[str]:
     """dpfast cuts these rightly even with `legacy=True`, and torch's own errors do not name them."""
     own = with_rnn_axes(options, module, call.method, call.args[0] if call.args else call.kwargs.get("input"))
     try:
@@ -64,7 +64,7 @@ def wrong_cuts(module: nn.Module, options: Options, call: Call) -> Iterator[str]
         return  # the wrapper raises it too, and the trial reports that
     roots = {path.keys[0]: value for path, value in arguments.opened}
     for leaf in arguments.leaves if rows > 1 else ():
-        if leaf.rule is DEFAULT or own.in_dims is not options.in_dims:
+        if leaf.in_dim is DEFAULT or own.in_dims is not options.in_dims:
             words = _fault(leaf, _closed(roots[leaf.path.keys[0]], leaf.path.keys[1:]), rows, options)
             if words:
                 yield f"nn.DataParallel {words}"

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _torch, sharded, tree
 from .._torch.noise import constant_noise
 from ..call.diagnosis import is_out_of_memory
-from ..call.explain import line_of
+from ..call.failures import line_of
 from ..call.history import History
 from ..call.pipeline import Pipeline
 from ..devices import CPU
@@ -33,8 +33,7 @@ from ..replicas import ModuleSnapshot
 from ..tree import Path
 from ..watch.stop import PACKAGE, TORCH
 from .copies import ModuleCopy
-from .outcome import Difference, Outcome, differences
-from .values import OUTPUT, Tolerance, named_outputs, on_cpu
+from .outcome import OUTPUT, Difference, Outcome, Tolerance, differences, named_outputs, on_cpu
 
 FEW = 256  # the most numbers in an output that may have one entry for each lane
 ONCE = {"whole_batch": True, "micro_batch": None}
@@ -46,7 +45,7 @@ Way = Mapping[str, Any] | Split  # or dpfast's own split, with these changes to 
 Loss = Callable[[Mapping[str, Tensor], bool], Mapping[str, Tensor]]
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """A method of the module and its arguments."""
 
     method: str
@@ -71,7 +70,7 @@ class Manner(NamedTuple):
 class Trial:
     """Runs one call again and again. `expected` is one device's outcome."""
 
-    def __init__(self, module: nn.Module, options: Options, call: Call, manner: Manner) -> None:
+    def __init__(self, module: nn.Module, options: Options, call: Invocation, manner: Manner) -> None:
         self.module, self.options, self.call, self.manner = module, options, call, manner
         self.snapshot = ModuleSnapshot(module, options.home)
         self.tolerance = (

@@ -12,7 +12,7 @@ from ..findings import Finding
 from ..options import Options
 from ..wrapper import FastDataParallel
 from .comparison import Comparison, compare, find_mend
-from .trial import Call, Manner, Trial
+from .trial import Invocation, Manner, Trial
 
 _CALMED = Finding(
     "Dropout was turned off for this check, and other random draws were held constant.",
@@ -60,7 +60,7 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
         raise TypeError(f"model must be a FastDataParallel, not a {type(model).__name__}. Wrap it first.")
     if len((options := options_of(model)).devices) < 2:
         return Check(True, 0.0, model.report().findings)
-    found = compare(Trial(model.module, options, Call("forward", args, kwargs), Manner()), {})
+    found = compare(Trial(model.module, options, Invocation("forward", args, kwargs), Manner()), {})
     if not found.faults:
         return Check(True, found.size, notes_on(found) + found.outcome.warnings)
     seen = found.faults[0].words

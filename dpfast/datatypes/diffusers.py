@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .datatype import DataType
+from .registry import DataType
 
 
 def describe(cls: type) -> DataType | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Batch  # type: ignore[import-untyped]
 from torch_geometric.data.data import BaseData  # type: ignore[import-untyped]
 
-from .datatype import DataType
+from .registry import DataType
 
 _REBUILD = 'Change the graphs before they are batched, or pass the list of graphs with in_dims="items".'
 

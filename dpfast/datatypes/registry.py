@@ -1,15 +1,30 @@
-"""The classes that users have registered, and those of other libraries, which are looked up when first seen."""
+"""The classes that users have registered, and those of other libraries, which are looked up when first seen.
+
+What dpfast knows about one class.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from .datatype import DataType
+
+@dataclasses.dataclass(frozen=True)
+class DataType:
+    """The functions of `register_type`, and for a library's class, where its tensors are if not in its attributes."""
+
+    rows: Callable[[Any], int] = len
+    cut: Callable[[Any, slice], Any] | None = None
+    join: Callable[[list[Any]], Any] | None = None
+    by_members: bool = False  # each member has the batch on an axis, so it needs neither `cut` nor `join`
+    members: Callable[[Any], Mapping[str, Any]] | None = None
+    like: Callable[[Any, list[str], list[Any]], Any] | None = None  # a copy of the first, with these members
+
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """Followers: the first lane runs the model's Python, and the others repeat its ops from C++, without the GIL."""
 
 from . import binary
-from .tape import Outcome, Tape
+from .tape import Ending, Tape
 
-__all__ = ["Outcome", "Tape", "binary"]
+__all__ = ["Ending", "Tape", "binary"]

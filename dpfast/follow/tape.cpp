@@ -27,7 +27,7 @@ constexpr int kWhole = -1;
 constexpr int kWakeEvery = 16;            // ops. Waking the followers costs the first lane more than an op does
 constexpr size_t kMostHostBytes = 1 << 20;  // of a CPU operand, which the tape must copy
 
-// As `Outcome` in tape.py.
+// As `Ending` in tape.py.
 enum Outcome : int64_t { kTrusted, kUntried, kDiffers, kUnfinished };
 
 struct Operand {

@@ -12,7 +12,7 @@ from torch import Tensor
 _numbers = itertools.count()
 
 
-class Outcome(enum.IntEnum):
+class Ending(enum.IntEnum):
     """How a follower has ended. Unless it is `TRUSTED`, its writes to the lane's tensors have been undone."""
 
     TRUSTED = 0
@@ -46,7 +46,7 @@ class Tape:
         events: Sequence[int],
         written: Sequence[int],
         trusted: Sequence[int],
-    ) -> tuple[Outcome, list[Tensor]]:
+    ) -> tuple[Ending, list[Tensor]]:
         """Repeat the ops as they come, on this thread's current stream.
 
         Args:
@@ -57,7 +57,7 @@ class Tape:
             trusted: Paths, from `finish`.
         """
         outcome, outputs = self._ops.follow(self._number, given, device, arrivals, events, written, trusted)
-        return Outcome(outcome), outputs
+        return Ending(outcome), outputs
 
     def close(self) -> None:
         """Stop writing. If the tape is not finished, the followers give up."""

@@ -1,10 +1,8 @@
 """From a call's arguments to each shard's arguments."""
 
-from .arguments import Arguments, Delivery, Leaf, numbers_of
+from .arguments import Arguments, Delivery, Leaf, Signature, numbers_of, signature_of, with_rnn_axes
 from .batch import find_batch, row_costs
-from .given import Given
-from .shards import Shard, items_of, on_device, scatter_arguments, scatter_leaves, to_device
-from .signature import Signature, signature_of, with_rnn_axes
+from .shards import Given, Shard, items_of, on_device, scatter_arguments, scatter_leaves, to_device
 
 __all__ = [
     "Arguments",

@@ -1,10 +1,13 @@
-"""Each shard's part of the arguments, on its device. All plain tensors of a call move together."""
+"""Each shard's part of the arguments, on its device. All plain tensors of a call move together.
+
+The arguments that one run of forward is given, in containers of its own, and what it then writes to those.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch, sharded, tree
 from ..datatypes import datatype_of
-from ..links import Route, place, ragged
+from ..links import Route, place, transfer
 from ..links.transfer import Cut, gather_many, materialized, scatter_many
 from ..plan import Lane, Plan, chunk_sizes
 from ..tree import Kind, Node, Slot
@@ -47,7 +50,7 @@ def on_device(leaf: Leaf, device: torch.device, route: Route) -> Any:
     def moved(value: Any) -> Any:
         return _placed(value, device, route) if isinstance(value, (Tensor, PackedSequence)) else value
 
-    return tree.map_leaves(leaf.value, _same if leaf.rule == "host" else moved)
+    return tree.map_leaves(leaf.value, _same if leaf.in_dim == "host" else moved)
 
 
 def to_device(arguments: Arguments, device: torch.device, route: Route) -> tuple[list[Any], dict[str, Any]]:
@@ -102,7 +105,7 @@ class _CutCollector:
             case Delivery.ITEMS:
                 return [self._items(leaf, shard) for shard in shards]
             case Delivery.PACKED:
-                return ragged.split_packed(value, shards, self.route)
+                return transfer.split_packed(value, shards, self.route)
             case Delivery.DEVICE:
                 return self.devices
 
@@ -157,3 +160,52 @@ def _placed(value: Tensor | PackedSequence, device: torch.device, route: Route) 
 
 def _same(value: Any) -> Any:
     return value
+
+
+class Given:
+    """`values` has one for each leaf. With `own_caches`, forward gets the caller's key-value caches themselves."""
+
+    def __init__(self, arguments: Arguments, values: Sequence[Any], tracked: bool, own_caches: bool = False) -> None:
+        self._built: dict[Node, Any] = {cache: cache.source for cache in arguments.caches} if own_caches else {}
+        self._arguments = arguments
+        self.args, self.kwargs, self.caches = arguments.build(values, self._built)
+        self._before = {node: _members(own) for node, own in self._built.items()} if tracked else {}
+
+    def changed(self, caches: bool = True) -> list[Node]:
+        """The containers in which forward has set, added or removed a member."""
+        skipped = () if caches else {node for cache in self._arguments.caches for node in tree.nodes(cache)}
+        return [
+            node
+            for node, before in self._before.items()
+            if node not in skipped and self._built[node] is not node.source and _differ(before, self._built[node])
+        ]
+
+    def write_back(self, original_of: Callable[[Any], Any]) -> None:
+        """Make the same changes to the caller's containers."""
+        sources = {id(own): node.source for node, own in self._built.items()}
+        for node in self.changed():
+            before, target = self._before[node], node.source
+            now = _members(self._built[node])
+            new = {key: sources[id(own)] if id(own) in sources else original_of(own) for key, own in now.items()}
+            if isinstance(target, MutableSequence):
+                target[:] = new.values()
+                continue
+            is_mapping = node.kind is Kind.MAPPING and isinstance(target, MutableMapping)
+            for key in before.keys() - now.keys():
+                target.__delitem__(key) if is_mapping else delattr(target, key)
+            for key in now:
+                if key not in before or now[key] is not before[key]:
+                    target.__setitem__(key, new[key]) if is_mapping else setattr(target, key, new[key])
+
+
+def _members(container: Any) -> dict[Any, Any]:
+    node = tree.node_of(container)
+    return {} if node is None else dict(zip(node.keys, node.children, strict=True))
+
+
+def _differ(before: dict[Any, Any], container: Any) -> bool:
+    node = tree.node_of(container)
+    if node is None or node.kind in (Kind.DISTRIBUTION, Kind.CUSTOM):  # their members are made anew at each reading
+        return False
+    pairs = zip(node.keys, node.children, strict=True)
+    return len(node.keys) != len(before) or any(key not in before or before[key] is not own for key, own in pairs)

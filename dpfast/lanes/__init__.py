@@ -2,7 +2,6 @@
 
 from .barrier import LaneBarrier
 from .modes import Modes
-from .schedule import Failure, Job, Schedule, turn_groups
-from .workers import FREE_THREADED, shared_pool
+from .parallel_apply import FREE_THREADED, Failure, Job, LaneThreads, shared_pool, turn_groups
 
-__all__ = ["FREE_THREADED", "Failure", "Job", "LaneBarrier", "Modes", "Schedule", "shared_pool", "turn_groups"]
+__all__ = ["FREE_THREADED", "Failure", "Job", "LaneBarrier", "LaneThreads", "Modes", "shared_pool", "turn_groups"]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import torch
 
 from ..devices import CPU
-from .steps import (
+from .schedule import (
     HOST,
     Action,
     Copy,

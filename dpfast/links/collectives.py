@@ -17,7 +17,7 @@ from .. import kernels
 from ..devices import CPU
 from .builder import PINNED_BYTES, Builder
 from .route import Route, probe
-from .steps import Span
+from .schedule import Span
 
 T = TypeVar("T")
 MIB = 1 << 20

@@ -14,7 +14,7 @@ from .. import forks, kernels
 from ..devices import CPU
 from ..errors import warn
 from . import streams
-from .steps import Link
+from .schedule import Link
 
 _PROBE_WORDS = 1031
 # How enabling a peer fails although it was reported to be in reach. On PCIe a GPU can have eight peers, and a

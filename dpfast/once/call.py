@@ -18,13 +18,14 @@ from ..inputs import Arguments, Delivery, Given, Leaf, on_device, scatter_leaves
 from ..links import Route
 from ..options import Options
 from ..plan import Lane, Plan
-from ..replicas import LaneWeights, ModuleSnapshot
+from ..replicas import ModuleSnapshot
 from ..rules import Cut
 from ..sharded import ShardedTensor
 from ..watch import Journal
 from ..watch.guard import eagerly
 from ..watch.journal import SET_DATA
 from ..watch.path import site_of
+from ..weights import LaneWeights
 from .engine import Engine, Steps
 from .losses import Losses
 from .outputs import Results
@@ -46,7 +47,7 @@ def running() -> nn.Module | None:
 
 
 @dataclasses.dataclass
-class Call:
+class OnceCall:
     """What is to run, and what the run has shown."""
 
     snapshot: ModuleSnapshot
@@ -63,7 +64,7 @@ class Call:
     has_recurred: bool = False
 
 
-def run(call: Call, way: int, weights: Sequence[LaneWeights], journal: Journal | None) -> Any:
+def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journal | None) -> Any:
     """`journal` is given while this way may yet fail."""
     options, lanes = call.options, call.plan.lanes
     engine = losses = None
@@ -102,7 +103,7 @@ def run(call: Call, way: int, weights: Sequence[LaneWeights], journal: Journal |
     return output
 
 
-def _engine(call: Call, weights: Sequence[LaneWeights]) -> Engine:
+def _engine(call: OnceCall, weights: Sequence[LaneWeights]) -> Engine:
     options, lanes = call.options, call.plan.lanes
     unit = math.gcd(*(lane.size for lane in lanes))
     shares = Lanes(tuple(lane.device for lane in lanes), tuple(lane.size // unit for lane in lanes), options.home)
@@ -119,7 +120,7 @@ def _engine(call: Call, weights: Sequence[LaneWeights]) -> Engine:
 class _Modes:
     """They see the writes to plain tensors, whose copies on the lanes are then stale, and the making of a loss."""
 
-    def __init__(self, call: Call, engine: Engine | None, losses: Losses | None, journal: Journal | None) -> None:
+    def __init__(self, call: OnceCall, engine: Engine | None, losses: Losses | None, journal: Journal | None) -> None:
         self._call, self._engine, self._losses, self._journal = call, engine, losses, journal
         self._base: Any = None
         self._mode: Any = None
@@ -193,7 +194,7 @@ class _Modes:
             return result
 
 
-def _whole_parts(call: Call, engine: Engine, losses: Losses) -> contextlib.AbstractContextManager[None]:
+def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.AbstractContextManager[None]:
     """In what `whole_batch` names, BatchNorm and losses see all rows too. A wrapper inside the module has its own."""
 
     @contextlib.contextmanager
@@ -237,7 +238,7 @@ def _states(root: nn.Module) -> Iterable[dict[str, Any]]:
     return map(vars, queue)
 
 
-def _values(call: Call, way: int, engine: Engine | None) -> list[Any]:
+def _values(call: OnceCall, way: int, engine: Engine | None) -> list[Any]:
     """One for each leaf of the arguments. Rows go straight to their lanes, and the rest to the first device."""
     leaves, cached = call.arguments.leaves, call.arguments.cached_leaves()
     if way == AS_GIVEN:
@@ -259,7 +260,7 @@ def _spread(leaf: Leaf, parts: Sequence[Tensor], engine: Engine | None) -> Tenso
     return value
 
 
-def _whole(leaf: Leaf, call: Call) -> Any:
+def _whole(leaf: Leaf, call: OnceCall) -> Any:
     value = on_device(leaf, call.options.home, call.route)
     is_inner = isinstance(value, Tensor) and value.grad_fn is not None and torch.is_grad_enabled()
     if is_inner and _torch.is_strided(value):  # the code that made it knows nothing of a spread gradient
@@ -302,7 +303,7 @@ def _places(tensor: Tensor) -> Tensor:
     return places
 
 
-def _write_back(call: Call, values: list[Any], versions: list[int], given: Given) -> None:
+def _write_back(call: OnceCall, values: list[Any], versions: list[int], given: Given) -> None:
     """What forward has written to its arguments reaches the caller's."""
     originals = {}
     for leaf, value, version in zip(call.arguments.leaves, values, versions, strict=True):

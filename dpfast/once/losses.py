@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import rules
 from ..rules import Pool
-from ..watch import partials
+from ..watch import tags
 from ..watch.tags import Partial, Tags
 
 _MEAN = Partial(Pool.MEAN, is_loss=True)
@@ -36,7 +36,7 @@ class Losses:
         if name in ("add", "sub") and any(tag == _MEAN for _, tag in operands):
             # A term that is a function of the whole batch is the same in each lane's entry, as a weight penalty is.
             operands = [(tensor, None if tag == _STATISTIC else tag) for tensor, tag in operands]
-        tag = partials.combined(name, op.is_view, named, operands, lambda count: not count.requires_grad)
+        tag = tags.combined(name, op.is_view, named, operands, lambda count: not count.requires_grad)
         # A sum that is scaled may be a mean by now. As one number, both its mean and its sum are right.
         if tag is None or self.paused or (tag.pool is Pool.SUM and name in ("mul", "div")):
             tag = _STATISTIC

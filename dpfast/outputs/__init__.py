@@ -1,7 +1,6 @@
 """From each shard's output to the output of the whole batch."""
 
-from .layout import CannotJoinError, Join, Layout
 from .structure import OutputJoiner
-from .tensors import SHARDED_FROM, ShardOutput, TensorJoiner
+from .tensors import SHARDED_FROM, CannotJoinError, Join, Layout, ShardOutput, TensorJoiner
 
 __all__ = ["SHARDED_FROM", "CannotJoinError", "Join", "Layout", "OutputJoiner", "ShardOutput", "TensorJoiner"]

@@ -1,10 +1,13 @@
-"""Walks the shards' outputs together, and joins their containers and Python values."""
+"""Walks the shards' outputs together, and joins their containers and Python values.
+
+Joins NumPy arrays as tensors are joined. NumPy is imported only once forward has returned one.
+"""
 
 from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +17,31 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _torch, tree
 from ..datatypes import datatype_of
 from ..tree import DEFAULT, Kind, Node, Path
-from .arrays import join_arrays
-from .layout import Join
-from .messages import mismatch
-from .tensors import TensorJoiner
+from .tensors import Join, TensorJoiner, mismatch, require_one_shape
+
+
+def join_arrays(arrays: list[Any], path: Path, rule: Any, tensors: TensorJoiner) -> Any:
+    import numpy as np
+
+    if isinstance(rule, (Mapping, tuple, list)):
+        raise ValueError(f"out_dims has {rule!r} for {path}, which is one array. Give one axis.")
+    if any(array.ndim != arrays[0].ndim for array in arrays):
+        raise mismatch(path, [list(array.shape) for array in arrays])
+    if rule == "sum":
+        require_one_shape(arrays, path)
+        return np.sum(arrays, axis=0)
+    dim = tensors.axis(arrays[0].shape, path, rule)
+    longest = np.max([array.shape for array in arrays], axis=0)
+    gaps = [[(0, 0 if axis == dim else gap) for axis, gap in enumerate(longest - array.shape)] for array in arrays]
+    if np.any(gaps):
+        if tensors.options.pad_value is None:
+            raise ValueError(
+                f"{path} has shapes {[list(array.shape) for array in arrays]} in the lanes, which differ beyond "
+                f"axis {dim}. To pad them to the longest, pass pad_value=0."
+            )
+        fill = tensors.options.pad_value
+        arrays = [np.pad(array, gap, constant_values=fill) for array, gap in zip(arrays, gaps, strict=True)]
+    return np.concatenate(arrays, dim)
 
 
 class OutputJoiner:

@@ -1,8 +1,14 @@
-"""Joins the tensors of an output. Plain ones get a slot, and are gathered together in the end."""
+"""Joins the tensors of an output. Plain ones get a slot, and are gathered together in the end.
+
+How each leaf of an output is joined, as the watch has found.
+
+What users are told of outputs that cannot be joined as they are.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,14 +20,91 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _torch, sharded
 from ..devices import CPU
 from ..findings import FindingLog
-from ..links import Route, place, ragged
+from ..links import Route, place, transfer
 from ..links.transfer import gather_many, materialized, other_axes
 from ..options import Options
 from ..plan import Lane
-from ..rules import Cut
+from ..rules import Cut, Pool
 from ..tree import DEFAULT, Kind, Node, Path, Slot
-from .layout import Join, Layout
-from .messages import mismatch, noting_joins, other_axis, require_one_shape
+
+
+def other_axis(pieces: Sequence[Tensor], rows: list[int], path: Path, dim: int) -> str:
+    """The advice to join on an axis that does have the lanes' rows, if there is one."""
+    for axis in range(pieces[0].ndim):
+        if axis != dim and [piece.shape[axis] for piece in pieces] == rows:
+            return f"If its batch is on axis {axis}, pass {path.entry(axis, 'out_dims')}. "
+    return ""
+
+
+def require_one_shape(terms: Sequence[Any], path: Path) -> None:
+    if len({term.shape for term in terms}) > 1:
+        raise ValueError(
+            f'out_dims has "sum" for {path}, but its shapes in the lanes differ: {[list(t.shape) for t in terms]}. '
+            "Give it one shape, as minlength does for bincount, or name its batch axis."
+        )
+
+
+def mismatch(path: Path, forms: Sequence[Any]) -> ValueError:
+    return ValueError(
+        f"{path} has another form in different lanes: {list(forms)}. Return the same structure from each. For a "
+        f"list with one entry a sample, pass {path.entry('items', 'out_dims')}; for the first lane's value alone, "
+        f"{path.entry(None, 'out_dims')}."
+    )
+
+
+def noting_joins(findings: FindingLog, from_bytes: int) -> Callable[[str, int], None]:
+    def note(op: str, nbytes: int) -> None:
+        if nbytes >= from_bytes:
+            findings.note(
+                "join",
+                "Large outputs were joined on the output device, since {names} needed them whole.",
+                "If an op works row by row, run it through dpfast.map_shards, or move it into forward.",
+                names=[op],
+            )
+
+    return note
+
+
+class Join(enum.Enum):
+    """For a leaf that has no rows."""
+
+    FIRST = enum.auto()  # it is the same in every lane
+    SUM = enum.auto()
+    LANES = enum.auto()  # as nn.DataParallel joins it: a loss, for one
+
+
+class CannotJoinError(ValueError):
+    """No join of the lanes' values gives one device's."""
+
+
+@dataclasses.dataclass
+class Layout:
+    """`joins` goes by the keys of a leaf's path. A string says why there is no way."""
+
+    is_complete: bool  # or else the user has cut by item, and a leaf may be unknown
+    joins: dict[tuple[Any, ...], Cut | Join | str] = dataclasses.field(default_factory=dict)
+    losses: dict[tuple[Any, ...], Pool] = dataclasses.field(default_factory=dict)  # those with an entry for each shard
+    # `Cut.outer` may vary with a length, so it goes by the number of entries that a row has on its axis.
+    blocks: dict[tuple[Any, ...], dict[int, int]] = dataclasses.field(default_factory=dict)
+
+    def outer(self, path: Path, cut: Cut, entries: int) -> int:
+        """For a leaf in which each row has this many entries. Lengths that were not watched follow those that were."""
+        known = self.blocks.get(path.keys)
+        if known is None or entries in known or not entries:
+            return known[entries] if known and entries else cut.outer
+        several = {count: outer for count, outer in known.items() if count > 1}
+        if several and all(outer == 1 for outer in several.values()):
+            return 1
+        if several and all(outer == count for count, outer in several.items()):
+            return entries
+        raise CannotJoinError(f"{path} cannot be joined, since its length has not been seen before")
+
+    def of(self, path: Path) -> Cut | Join:
+        join = self.joins.get(path.keys, "it has not been seen before" if self.is_complete else Join.LANES)
+        if isinstance(join, str):
+            raise CannotJoinError(f"{path} cannot be joined, since {join}")
+        return join
+
 
 SHARDED_FROM = 4 << 20  # bytes; below this, one copy costs less than running later ops shard by shard
 
@@ -79,7 +162,7 @@ class TensorJoiner:
         return values
 
     def join_packed(self, pieces: Sequence[PackedSequence], inputs: Sequence[PackedSequence]) -> PackedSequence:
-        packed = ragged.join_packed(pieces, inputs, self.options.output_device, self.route)
+        packed = transfer.join_packed(pieces, inputs, self.options.output_device, self.route)
         self.joined.append(packed.data)
         return packed
 
@@ -120,7 +203,7 @@ class TensorJoiner:
                     f"axis {dim}. {other_axis(pieces, self.rows, path, dim)}To pad them to the longest, "
                     "pass pad_value=0."
                 )
-            joined = ragged.join_padded(pieces, dim, self.options.pad_value, device, self.route)
+            joined = transfer.join_padded(pieces, dim, self.options.pad_value, device, self.route)
         elif self._stays_sharded(pieces, owner):
             shards = [
                 piece.clone() if _torch.storage_id(piece) in result.borrowed() else piece

@@ -4,9 +4,8 @@
 it has changed. What cannot be guarded is reported as a `Refusal`.
 """
 
-from .guards import MISSING, Guards
+from .guards import MISSING, Guards, Refusal
 from .reach import Reach
-from .refusal import Refusal
 from .trace import Trace
 
 __all__ = ["MISSING", "Guards", "Reach", "Refusal", "Trace"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .refusal import Refusal
+from .guards import Refusal
 
 _LIBRARIES = frozenset({"torch", "numpy", "triton", "dpfast"})
 _PLATFORM = _LIBRARIES | sys.stdlib_module_names | {"pybind11_builtins"}

@@ -26,9 +26,8 @@ from .. import _torch, tree
 from ..replicas import ModuleSnapshot
 from . import kinds
 from .deeds import deed_of, is_platform
-from .guards import MISSING, Guards
+from .guards import MISSING, Guards, Refusal
 from .lookups import Lookups, lookups
-from .refusal import Refusal
 from .trace import Trace
 
 _MAX_GUARDS = 50_000  # beyond those of the modules' own attributes

@@ -1,19 +1,41 @@
-"""Which Python code forward runs, and whether it calls something that a replay could not repeat."""
+"""Which Python code forward runs, and whether it calls something that a replay could not repeat.
+
+Pauses the cycle collector, which runs other people's finalizers and callbacks in whichever thread sets it off.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import cProfile
+import gc
 import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import collector
+from .. import forks
 from .deeds import BY_CODE, acts_for_library, deed_of, is_library, is_platform, may_give_setting
+from .guards import Refusal
 from .lookups import lookups
-from .refusal import Refusal
+
+_changing = forks.lock()
+_pauses: dict[object, bool] = {}  # each says whether the collector ran before the first of them
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    token = object()
+    try:
+        with _changing:
+            _pauses[token] = gc.isenabled() or any(_pauses.values())
+            gc.disable()
+        yield
+    finally:
+        with _changing:
+            if _pauses.pop(token, False) and not _pauses:
+                gc.enable()
+
 
 # What these modules do, such as a first import, is no part of forward.
 ASIDES = {"importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "dpfast.runners.graphs.recorder"}
@@ -84,7 +106,7 @@ class Trace:
                     getters.add(function)
 
         previous = sys.getprofile()
-        with collector.paused():
+        with paused():
             try:
                 sys.setprofile(see)
                 yield objections

@@ -1,8 +1,6 @@
-"""The module on each lane: weights that stay there, copies made for each call, and gradients on their way back."""
+"""The module's Python objects on each lane, copied for each call."""
 
-from .keeper import ReplicaKeeper
-from .replica import Replica
+from .replica import Replica, ReplicaKeeper
 from .snapshot import ModuleSnapshot
-from .weights import LaneWeights, Weights
 
-__all__ = ["LaneWeights", "ModuleSnapshot", "Replica", "ReplicaKeeper", "Weights"]
+__all__ = ["ModuleSnapshot", "Replica", "ReplicaKeeper"]

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from .. import _torch, sharded, tree
 from ..lanes.randomness import is_generator
 from . import swaps
-from .containers import entries
-from .swaps import Binding
+from .swaps import Binding, entries
 
 _MAX_DEPTH = 4
 _LARGE = 1000  # members, from which it pays to remember that a container holds nothing to bind

@@ -1,8 +1,14 @@
-"""One lane's copy of the module, made for one call."""
+"""One lane's copy of the module, made for one call.
+
+A module's members by name, wherever it keeps them: among its parameters, buffers, children or plain attributes.
+
+Keeps replicas whole for as long as backward may call them again, as a checkpoint does.
+"""
 
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,11 +19,34 @@ from torch import Tensor, nn
 from .. import _torch, forks
 from .._torch import BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
 from ..plan import Lane
-from .arrivals import Awaitable, await_weights
+from .gates import Awaitable, await_weights
 from .hooks import in_lane
-from .members import DELETED, member_of, members_of, set_member
 from .snapshot import HOOKS, ModuleSnapshot, traits
 from .swaps import Swap
+
+KINDS = (PARAMETERS, BUFFERS, CHILDREN)
+DELETED: Any = object()  # the value of a member that is not there
+
+
+def members_of(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes with its weights and children. Through `dict`, since this must wait for no weight."""
+    return {name: value for kind in KINDS for name, value in dict.items(state[kind])} | state
+
+
+def member_of(state: dict[str, Any], name: str) -> Any:
+    place = state if name in state else next((state[kind] for kind in KINDS if name in state[kind]), {})
+    return dict.get(place, name, DELETED)
+
+
+def set_member(state: dict[str, Any], model: dict[str, Any], name: str, value: Any) -> None:
+    """Put `value` in a module's `state`, as the kind of member that `name` is in the state `model`."""
+    place = next((state[kind] for kind in KINDS if name in model[kind]), state)
+    for members in (state, *(state[kind] for kind in KINDS)):
+        if name in members and (members is not place or value is DELETED):
+            del members[name]
+    if value is not DELETED:
+        place[name] = value
+
 
 _TORCHS = (_torch.MODULE_FIELDS - {"training"}) | _torch.RNN_CACHES | {_torch.IS_REPLICA}
 
@@ -223,3 +252,26 @@ class _Released:
         if name.startswith("__"):
             raise AttributeError(name)
         return self()
+
+
+class ReplicaKeeper:
+    """Releases replicas when it is dropped."""
+
+    def __init__(self, replicas: dict[int, list[Replica]]) -> None:
+        self._replicas = replicas
+
+    def attach(self, outputs: Sequence[Tensor]) -> None:
+        """Each output holds the keeper until its graph is freed. A loss that is kept after that holds no weights."""
+        for output in outputs:
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(functools.partial(_let_go, [self]))
+
+    def __del__(self) -> None:
+        for replicas in self._replicas.values():
+            while replicas:
+                replicas.pop().release()
+
+
+def _let_go(held: list[ReplicaKeeper], _: Any) -> None:
+    if not _torch.keeps_graph():
+        _torch.after_backward(held.clear)

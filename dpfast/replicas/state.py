@@ -11,10 +11,9 @@ from torch import Tensor
 
 from .. import _torch, tree
 from ..links import Route, move, place
-from .containers import entries, like
-from .members import DELETED, member_of, set_member
-from .replica import Replica
+from .replica import DELETED, Replica, member_of, set_member
 from .snapshot import ModuleSnapshot
+from .swaps import entries, like
 
 _CONTAINERS = (list, tuple, dict)
 Assignment = tuple[int, str, Any]  # a module's index in the snapshot, a name, and the value or `DELETED`

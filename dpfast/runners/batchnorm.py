@@ -18,7 +18,8 @@ from ..lanes import LaneBarrier, Modes, turn_groups
 from ..links import streams
 from ..outputs import ShardOutput
 from ..plan import Lane, active_lane
-from ..replicas import LaneWeights, ModuleSnapshot
+from ..replicas import ModuleSnapshot
+from ..weights import LaneWeights
 from .eager import EagerRunner, Task
 from .pooling import NormCall, normalise
 

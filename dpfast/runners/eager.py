@@ -16,8 +16,9 @@ from ..lanes.randomness import is_generator
 from ..links import Route
 from ..outputs import ShardOutput
 from ..plan import Lane, Plan, active_lane
-from ..replicas import LaneWeights, ModuleSnapshot, Replica
+from ..replicas import ModuleSnapshot, Replica
 from ..watch import Guard
+from ..weights import LaneWeights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from .. import _torch, forks, kernels, tree
-from ..follow import Outcome, Tape, binary
+from ..follow import Ending, Tape, binary
 from ..inputs import Delivery, Shard
 from ..lanes import Modes
 from ..lanes.barrier import Abandoned
 from ..outputs import ShardOutput
 from ..plan import Lane
-from ..replicas import LaneWeights
 from ..watch.guard import Level
 from ..watch.proof import Proof
+from ..weights import LaneWeights
 from .eager import EagerRunner, Task
 
 _DELIVERIES = frozenset({Delivery.CUT, Delivery.CHUNK, Delivery.WHOLE, Delivery.PER_LANE, Delivery.DEVICE})
@@ -62,7 +62,7 @@ class _Followed:
     """What one lane has got by following."""
 
     tensors: list[Tensor]  # its weights
-    outcome: Outcome = Outcome.UNFINISHED
+    outcome: Ending = Ending.UNFINISHED
     outputs: list[Tensor] = dataclasses.field(default_factory=list)
     hashes: Tensor | None = None  # in place of the outputs, if they are to be compared with Python's
 
@@ -109,11 +109,11 @@ class FollowingRunner(EagerRunner):
         followed.outcome, outputs = self._tape.follow(
             given, lane.device, arrivals.slots, arrivals.handles(), self._written, self._trusted
         )
-        if followed.outcome is Outcome.TRUSTED:
+        if followed.outcome is Ending.TRUSTED:
             followed.outputs = outputs
             return
         generator.set_offset(offset)
-        if followed.outcome is Outcome.UNTRIED:
+        if followed.outcome is Ending.UNTRIED:
             followed.hashes = _hashes(outputs)
 
     def run(self, weights: LaneWeights, shards: Sequence[Shard]) -> list[ShardOutput]:
@@ -121,15 +121,15 @@ class FollowingRunner(EagerRunner):
         if weights.lane == self._leader:
             return [self._lead(weights, shard)]
         followed = self._followed.pop(weights.lane.index, None)
-        if followed is not None and followed.outcome is Outcome.UNFINISHED and self._is_led.wait() and not self._led:
+        if followed is not None and followed.outcome is Ending.UNFINISHED and self._is_led.wait() and not self._led:
             raise Abandoned  # the first lane has failed
-        if followed is not None and followed.outcome is Outcome.TRUSTED:
+        if followed is not None and followed.outcome is Ending.TRUSTED:
             self.has_followed = True
             output, *caches = self._twin(followed.outputs, shard)
             return [ShardOutput(shard.lane, output, caches, task.shared_ids(shard), weights.storages)]
         replica = self.replicate(weights, None if followed is None else followed.tensors)
         result = task.run_on(replica, shard, weights.storages)
-        if followed is not None and followed.outcome is Outcome.UNTRIED:
+        if followed is not None and followed.outcome is Ending.UNTRIED:
             self._judge(followed.hashes, _hashes(_on_gpu([result.output, *result.caches])))
         return [result]
 

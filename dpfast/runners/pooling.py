@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..links import Route, streams
-from ..links.flats import Spec, staging
+from ..links.flat_layout import Spec, staging
 from ..links.transfer import Cut, gather_many, materialized, scatter_many
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

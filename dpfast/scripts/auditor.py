@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from .. import tree
-from ..checking.grading import Grade, Result
-from ..checking.samples import rows_of
-from ..checking.trial import FEW, Call
-from ..checking.values import OUTPUT
+from ..checking.grading import Grade, Result, rows_of
+from ..checking.outcome import OUTPUT
+from ..checking.trial import FEW, Invocation
 from ..integrations import losses
 from ..integrations.labelled import LaneModel
 from ..wrapper import FastDataParallel
@@ -89,7 +88,7 @@ class Auditor:
             self.idle_calls += 1
             return
         finish = losses.settled if isinstance(model.module, LaneModel) and method == "forward" else None
-        call = Call(
+        call = Invocation(
             method, args, kwargs, finish, has_gradients=modes[1], excused=() if all(modes) else self._excused(verdict)
         )
         inspection = Inspection(model, call, changes, own_code, self.allows_batchnorm)

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from .. import _torch
 from ..checking.grading import STOCK, Grade, Result, Subject, grade
+from ..checking.outcome import Tolerance, on_cpu, wide
 from ..checking.stock import LEGACY, by_own_code
-from ..checking.trial import Call
-from ..checking.values import Tolerance, on_cpu, wide
+from ..checking.trial import Invocation
 from ..checking.verdict import options_of
 from ..devices import CPU
 from ..errors import free_frames
@@ -39,7 +39,7 @@ class Inspection:
     def __init__(
         self,
         model: FastDataParallel[Any],
-        call: Call,
+        call: Invocation,
         changes: Mapping[str, Any],
         own_code: Callable[..., Any] | None,
         allows_batchnorm: bool,
@@ -128,7 +128,7 @@ class Inspection:
                 module.training = True
 
     @_torch.never_compiled
-    def _graded(self, call: Call) -> Result:
+    def _graded(self, call: Invocation) -> Result:
         if (model := self._model()) is None:
             return self.result
         way: Any = LEGACY if self.owner else {}

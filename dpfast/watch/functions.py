@@ -77,7 +77,7 @@ class Functions:
                 sys.settrace(None)
             if func == SET_DATA:
                 self._rebind(*own)
-            call = sizes.Call(name, args, kwargs, counts, lambda: func(*own, **keywords))
+            call = sizes.TorchCall(name, args, kwargs, counts, lambda: func(*own, **keywords))
             result = self._observed(func, call, frame.f_code.co_filename) if watched.is_following else call.run()
             self.trail.made(result, site)
             return result
@@ -87,7 +87,7 @@ class Functions:
             if tracer is not None:
                 sys.settrace(tracer)
 
-    def _observed(self, func: Any, call: sizes.Call, file: str) -> Any:
+    def _observed(self, func: Any, call: sizes.TorchCall, file: str) -> Any:
         if call.name in _SIZES:
             return self._size(call, file)
         if torch.is_grad_enabled() and not self.is_probing:
@@ -98,7 +98,7 @@ class Functions:
                     self._watched.note_function(tensor)
         return self._met(call, self._follow(func, call))
 
-    def _follow(self, func: Any, call: sizes.Call) -> Any:
+    def _follow(self, func: Any, call: sizes.TorchCall) -> Any:
         watched, name, tag = self._watched, call.name, self._tag(*call.args[:1])
         if name in ("__repr__", "__format__"):
             text = self._unfollowed(call.run)
@@ -137,7 +137,7 @@ class Functions:
             return self._marked(result, Partial(Pool.MEAN, True))  # torch has divided by a size that is no `Count`
         return result
 
-    def _attends_by_row(self, call: sizes.Call, query: Rows) -> bool:
+    def _attends_by_row(self, call: sizes.TorchCall, query: Rows) -> bool:
         """It folds the heads into the rows in ways that a single row would not show."""
         if call.counts or query != Rows(Cut(1), query.batch) or any(self._tag(own) != query for own in call.args[1:3]):
             return False
@@ -147,7 +147,7 @@ class Functions:
         wanted[1] = (mask, None) if mask is not None and mask.ndim == 2 else wanted[1]
         return all(self._tag(own) == tag for own, tag in wanted) and not any(map(self._tag, rest))
 
-    def _size(self, call: sizes.Call, file: str) -> Any:
+    def _size(self, call: sizes.TorchCall, file: str) -> Any:
         result, tag = call.run(), self._tag(*call.args[:1])
         if type(tag) is Tainted:
             self._watched.doubt(tag.reason)
@@ -169,7 +169,7 @@ class Functions:
         is_rows = call.name != "size" or call.get(1, "dim") % call.args[0].ndim == axis
         return counts.of(result, tag.batch) if is_rows else result
 
-    def _met(self, call: sizes.Call, result: Any) -> Any:
+    def _met(self, call: sizes.TorchCall, result: Any) -> Any:
         """Note what the other shards must agree on here. A truth that torch keeps to itself only checks arguments."""
         watched = self._watched
         if watched.reads and type(result) is not bool:
@@ -204,7 +204,7 @@ class Functions:
         elif watched.is_following and self._tag(data) != self._tag(tensor):
             watched.stop("forward puts other rows under a tensor")
 
-    def _gradients(self, call: sizes.Call) -> Any:
+    def _gradients(self, call: sizes.TorchCall) -> Any:
         """A gradient has its input's layout, even where no row has gone into its values."""
         watched = self._watched
         outputs, inputs = (own if isinstance(own, Sequence) else (own,) for own in call.args[:2])
@@ -217,7 +217,7 @@ class Functions:
                 self._marked(gradient, self._tag(own) or Partial(Pool.SUM, False), is_view=True)
         return gradients
 
-    def _pooled_norm(self, call: sizes.Call, tag: Tag) -> Any:
+    def _pooled_norm(self, call: sizes.TorchCall, tag: Tag) -> Any:
         """`sync_batchnorm` gives one device's result by itself, with ops on every lane's tensors."""
         state = [own for own in (*call.args[1:], *call.kwargs.values()) if isinstance(own, Tensor)]
         self._watched.journal.save(own for own in state if not own.requires_grad)
@@ -249,7 +249,7 @@ class Functions:
             self._watched.paused -= 1
 
 
-def _time_axis(call: sizes.Call) -> int | None:
+def _time_axis(call: sizes.TorchCall) -> int | None:
     """The recurrent functions end with `batch_first`, unless their input is packed or has no batch."""
     if call.args[0].ndim != 3:
         return None

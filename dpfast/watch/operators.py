@@ -11,11 +11,10 @@ from torch import Tensor
 
 from .. import _torch, rules
 from ..rules import Cut, Pool
-from . import partials
 from .ragged import Picks, Results
 from .sizes import view_of_one_row
 from .stop import Doubt
-from .tags import Entry, Own, Partial, Rows, Tag, Tainted, storage_of
+from .tags import Entry, Own, Partial, Rows, Tag, Tainted, combined, storage_of
 from .watched import Watched
 
 _COPIES = ("_to_copy", "clone", "_unsafe_view", "repeat")
@@ -164,7 +163,7 @@ class Operators:
         if name.endswith("_like"):
             return None
         operands = [(tensor, tag) for (_, tensor), tag in zip(given, known, strict=True)]
-        tag = partials.combined(name, op.is_view, named, operands, lambda own: not self._tags.memory(own).is_learnt)
+        tag = combined(name, op.is_view, named, operands, lambda own: not self._tags.memory(own).is_learnt)
         if tag is None:
             self._stop(f"{name} computes with a statistic of the batch")
         if "self" in rules.written(op):

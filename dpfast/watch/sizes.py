@@ -26,7 +26,7 @@ _SCALED = {(Pool.SUM, -1): Pool.MEAN, (Pool.MEAN, 1): Pool.SUM}
 
 
 @dataclasses.dataclass(slots=True)
-class Call:
+class TorchCall:
     """A torch call as forward made it. `run` makes it with this lane's values in place of the `counts`."""
 
     name: str
@@ -46,7 +46,7 @@ class Call:
 
 
 def follow(
-    call: Call,
+    call: TorchCall,
     watched: Watched,
     tag_of: Callable[[Any], Tag],
     unfollowed: Callable[[Callable[[], Any]], Any],
@@ -114,7 +114,7 @@ def _is_edge(bound: Any) -> bool:
     return _is_size(bound) if type(bound) is Count else bound is None or (type(bound) is int and bound == 0)
 
 
-def _broadcast(call: Call, tag_of: Callable[[Any], Tag], marked: Callable[..., Tensor]) -> Any:
+def _broadcast(call: TorchCall, tag_of: Callable[[Any], Tag], marked: Callable[..., Tensor]) -> Any:
     """A tensor that is stretched to the shape of one with rows has rows."""
     result = call.run()
     leads = [(own, tag) for own in call.args if type(tag := tag_of(own)) is Rows]
@@ -126,7 +126,7 @@ def _broadcast(call: Call, tag_of: Callable[[Any], Tag], marked: Callable[..., T
     return result
 
 
-def _wanted_shape(call: Call, tag_of: Callable[[Any], Tag], watched: Watched) -> list[Any] | None:
+def _wanted_shape(call: TorchCall, tag_of: Callable[[Any], Tag], watched: Watched) -> list[Any] | None:
     """With counts where it follows the batch. None for a view in another dtype."""
     source = call.args[0]
     if call.name.endswith("_as"):
@@ -178,7 +178,7 @@ def _spanning(source: Sequence[int], rows: Rows, shape: Sequence[int], axis: int
     return Cut(axis, before // outside)
 
 
-def _einsum(call: Call, tag_of: Callable[[Any], Tag]) -> Tag:
+def _einsum(call: TorchCall, tag_of: Callable[[Any], Tag]) -> Tag:
     """Its kernel drops axes of length 1, so only the equation shows where a single row goes. None if it is mixed."""
     equation, *operands = call.args
     operands = list(operands[0]) if isinstance(operands[0], (list, tuple)) else operands
@@ -206,7 +206,7 @@ def _labels(term: str, rank: int) -> list[Any]:
     return [*before, *range(len(before) + len(after) - rank, 0), *after]
 
 
-def _bounds_on(call: Call, axis: int) -> list[Any]:
+def _bounds_on(call: TorchCall, axis: int) -> list[Any]:
     """The numbers that a slice or a split has for this axis. No op shows a slice that covers all of a shard."""
     rank = call.args[0].ndim
     if call.name == "narrow":

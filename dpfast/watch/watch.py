@@ -16,7 +16,7 @@ from .. import _torch, tree
 from ..inputs import Arguments, Delivery, Leaf, Shard
 from ..outputs import Join, Layout
 from ..plan import Plan, chunk_sizes
-from ..pystate import collector
+from ..pystate import trace
 from ..pystate.image import Image
 from ..replicas import ModuleSnapshot, Replica
 from ..rules import Cut, Pool
@@ -110,7 +110,7 @@ class Watch:
         seen = self.seen
         try:
             with (
-                collector.paused(),  # its callbacks and finalizers would be taken for forward's own code
+                trace.paused(),  # its callbacks and finalizers would be taken for forward's own code
                 _torch.pushed_modes([self.functions.mode], [self._operators.mode]),
                 self._frames.following(),
             ):

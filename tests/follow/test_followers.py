@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from dpfast.follow import Tape
 from tests import vgpu
 from tests.machine import lanes
-from tests.wrapper.oracle import HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, tensors, wrap
+from tests.oracle import HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, tensors, wrap
 
 pytestmark = pytest.mark.cuda
 

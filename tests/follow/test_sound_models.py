@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from tests.follow.test_followers import assert_bit_for_bit
-from tests.libraries.test_sound_models import MODELS
-from tests.wrapper.oracle import HOME
+from tests.integrations.test_sound_models import MODELS
+from tests.oracle import HOME
 
 pytestmark = [pytest.mark.cuda, pytest.mark.long]
 FOLLOWED = [name for name in MODELS if not name.startswith("torch ") and "with attentions" not in name]

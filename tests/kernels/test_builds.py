@@ -27,7 +27,7 @@ def python(*arguments, **environment):
 
 
 def run_tests(*names, **environment):
-    files = [f"tests/kernels/test_{name}.py" for name in names]
+    files = [f"tests/{name}.py" for name in names]
     # A sanitizer ends the process, so its report must not be held back by pytest's capture.
     return python("-m", "pytest", "-v", "--capture=sys", "-p", "no:cacheprovider", *files, **environment)
 
@@ -35,7 +35,9 @@ def run_tests(*names, **environment):
 @pytest.mark.virtual
 @needs_triton
 def test_triton_in_its_interpreter():
-    output = run_tests("ops", "rows", "training", TRITON_INTERPRET="1", DPFAST_BACKEND="triton")
+    output = run_tests(
+        "kernels/test_ops", "kernels/test_rows", "kernels/test_training", TRITON_INTERPRET="1", DPFAST_BACKEND="triton"
+    )
     assert "test_training_equals_one_device[triton] PASSED" in output
 
 
@@ -60,9 +62,9 @@ def test_cuda_kernels_under_the_address_and_undefined_behaviour_sanitizers():
         for name in ("libasan.so", "libstdc++.so")
     ]
     output = run_tests(
-        "ops",
-        "schedules",
-        "claims",
+        "kernels/test_ops",
+        "links/test_schedules",
+        "links/test_verify",
         DPFAST_BACKEND="cuda",
         VGPU_SANITIZE="1",
         LD_PRELOAD=" ".join(runtimes),

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import dpfast
 from dpfast import kernels
 from tests import vgpu
+from tests.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, loss_of, randn, wrap
 from tests.watch.trials import Box, build, compare, labelled, like_one_device, rows, table
-from tests.wrapper.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, loss_of, randn, wrap
 
 MIXES = "statistic of the batch"
 

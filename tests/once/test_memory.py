@@ -9,8 +9,8 @@ from torch import nn
 
 from tests import vgpu
 from tests.machine import lanes
+from tests.oracle import HOME, wrap
 from tests.watch.trials import build
-from tests.wrapper.oracle import HOME, wrap
 
 pytestmark = [pytest.mark.virtual, pytest.mark.without_rules("cublas")]  # its workspaces would dwarf these models
 ROWS, WIDTH = 512, 32

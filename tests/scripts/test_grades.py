@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from dpfast.checking.stock import wrong_cuts
-from dpfast.checking.trial import Call
+from dpfast.checking.trial import Invocation
 from dpfast.options import Options
 from tests import machine
+from tests.call.test_balance import MIB, leave_free
+from tests.oracle import Function
 from tests.scripts.conftest import graded
-from tests.wrapper.oracle import Function
-from tests.wrapper.test_balance import MIB, leave_free
 
 HOME = machine.lanes(1)[0]
 SEVERAL = pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs four GPUs")
@@ -282,5 +282,5 @@ class Sample:
     ],
 )
 def test_cuts_that_only_nn_data_parallel_gets_wrong(module, args, words):
-    (seen,) = wrong_cuts(module, Options((HOME,) * 4, HOME), Call("forward", args, {}))
+    (seen,) = wrong_cuts(module, Options((HOME,) * 4, HOME), Invocation("forward", args, {}))
     assert words in seen

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.libraries.test_sound_models import MODELS
+from tests.integrations.test_sound_models import MODELS
+from tests.oracle import HOME
 from tests.scripts.conftest import graded
-from tests.wrapper.oracle import HOME
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs four GPUs")]
 
@@ -14,9 +14,9 @@ COUNTER, RECORDER = "torch counter and cache", "transformers bert with attention
 SCRIPT = """
 import sys
 from torch import nn
-from tests.libraries.test_sound_models import MODELS
-from tests.wrapper.oracle import HOME
-from tests.wrapper.test_rounding import convolutions, images
+from tests.integrations.test_sound_models import MODELS
+from tests.oracle import HOME
+from tests.checking.test_rounding import convolutions, images
 
 deep = [lambda: convolutions(), lambda: convolutions(lambda: nn.BatchNorm2d(8))]
 sound = [model for name, model in MODELS.items() if name not in sys.argv]

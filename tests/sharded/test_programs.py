@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpfast
 from tests.machine import lanes
-from tests.wrapper.oracle import Function
+from tests.oracle import Function
 
 # `a` and `b` are earlier values of one shape, `i` and `j` are axes, and `k` is a small number.
 PURE = """

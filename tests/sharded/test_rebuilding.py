@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dpfast.sharded import ShardedTensor, placement
+from tests.oracle import Function, wrap
 from tests.sharded.making import compare, randn, shard, weighted_sum
-from tests.wrapper.oracle import Function, wrap
 
 
 class Tagged(Tensor):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from tests.oracle import Function, wrap
 from tests.sharded.making import randn, shard, weighted_sum
-from tests.wrapper.oracle import Function, wrap
 
 
 def holding(values):

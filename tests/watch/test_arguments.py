@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from tests.oracle import HOME, randn, wrap
 from tests.watch.trials import Box, build, compare, integers, like_one_device, padded, rows, table
-from tests.wrapper.oracle import HOME, randn, wrap
 
 GRU = nn.GRU(3, 5)
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.oracle import HOME, randn
 from tests.watch.test_rows import InBackward
 from tests.watch.trials import Box, build, compare, like_one_device, rows, setting, switched, table
-from tests.wrapper.oracle import HOME, randn
 
 
 @like_one_device(args=switched(False, True), calls=4, peak=torch.ones(5))

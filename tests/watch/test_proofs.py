@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import dpfast
 from dpfast.watch import guard
+from tests.oracle import EXACT, Function, randn, wrap
 from tests.watch.trials import build, compare, labelled
-from tests.wrapper.oracle import EXACT, Function, randn, wrap
 
 
 def test_pytorchs_tutorial_prints_each_shards_shape(capsys):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.oracle import randn
 from tests.watch.trials import Box, build, compare, table
-from tests.wrapper.oracle import randn
 
 # Each takes the module and a tensor of [rows, 4, 5], and gives one of that shape.
 BY_ROW = {

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from tests.oracle import HOME, randn, wrap
 from tests.watch.trials import build, compare, integers, labelled, like_one_device, padded, pairs, rows, table
-from tests.wrapper.oracle import HOME, randn, wrap
 
 # Statistics of the batch
 

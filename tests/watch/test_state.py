@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.oracle import HOME, randn
 from tests.watch.trials import Box, build, compare, labelled, like_one_device, rows, table
-from tests.wrapper.oracle import HOME, randn
 
 # Tensors
 

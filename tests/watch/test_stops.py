@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from dpfast import watch
 from tests.machine import lanes
+from tests.oracle import HOME, linear, randn, wrap
 from tests.watch.trials import Box, build, compare, integers, labelled, like_one_device, padded, pairs, rows, table
-from tests.wrapper.oracle import HOME, linear, randn, wrap
 
 # Ops
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from tests.oracle import EXACT, HOME, randn, wrap
 from tests.watch.trials import Box, build, compare, frozen, leaves, state_of, table
-from tests.wrapper.oracle import EXACT, HOME, randn, wrap
 
 
 def busy(net, x, notes, end):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.testing import assert_close
 
-from tests.wrapper.oracle import EXACT, HOME, Function, randn, wrap
+from tests.oracle import EXACT, HOME, Function, randn, wrap
 
 Box = types.SimpleNamespace
 _TORCHS = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs", "_flat_weights_names"} - {"training"}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import _torch
 from ...links import streams
-from ...pystate.refusal import Refusal
+from ...pystate.guards import Refusal
 
 _WAITING = frozenset({"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2"})
 

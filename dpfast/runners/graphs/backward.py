@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ...pystate import Guards, Reach, Refusal, Trace
+from ...pystate.guards import writing
 from ...pystate.kinds import guard_settings
-from ...pystate.refusal import writing
 from ...pystate.trace import can_trace
 from ...replicas import ModuleSnapshot
 from .recorder import capture_stream

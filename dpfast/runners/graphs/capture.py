@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ... import _torch, kernels, tree
-from ...pystate.guards import is_constant
-from ...pystate.refusal import Refusal
+from ...pystate.guards import Refusal, is_constant
 from ...pystate.trace import Trace
-from ...replicas import LaneWeights, Replica, ReplicaKeeper
+from ...replicas import Replica, ReplicaKeeper
+from ...weights import LaneWeights
 from ..eager import Task
 from .audit import Audit
 from .backward import Backward, Backwards, Used

@@ -12,7 +12,7 @@ from torch import nn
 from ... import _torch
 from ...findings import FindingLog
 from ...lanes import Modes
-from ...pystate.refusal import Refusal, refusal_for
+from ...pystate.guards import Refusal, refusal_for
 from ...pystate.trace import Trace, can_trace
 from ...replicas import ModuleSnapshot
 from ..eager import EagerRunner, Task

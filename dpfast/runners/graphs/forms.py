@@ -12,8 +12,7 @@ from torch import Tensor
 from ... import _torch, tree
 from ...inputs import Arguments, Delivery
 from ...lanes import Modes
-from ...pystate.guards import is_constant
-from ...pystate.refusal import Refusal
+from ...pystate.guards import Refusal, is_constant
 from ..eager import Task
 
 

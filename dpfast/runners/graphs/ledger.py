@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from ...findings import FindingLog, listing
-from ...pystate.refusal import Refusal
+from ...pystate.guards import Refusal
 
 # In replays: about so many save the time that a capture takes. Eager calls earn a little too, so no loss is final.
 _CAPTURE_COST, _MAX_CREDIT, _EAGER_CREDIT = 24, 240, 0.1

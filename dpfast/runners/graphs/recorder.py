@@ -12,7 +12,7 @@ from torch.torch_version import TorchVersion
 from ... import _torch, forks
 from ...lanes.workspaces import take_workspaces
 from ...links import streams
-from ...pystate import collector
+from ...pystate import trace
 from .turns import turns_on
 
 # Torch allows one capture at a time in a process. Nothing else touches the capture streams.
@@ -31,7 +31,7 @@ def capture_stream(device: torch.device) -> Iterator[None]:
     with (
         _one_capture,
         turns.lock,
-        collector.paused(),  # destroying someone's dead graph would invalidate a capture
+        trace.paused(),  # destroying someone's dead graph would invalidate a capture
         torch.cuda.device(device.index),
         torch.autograd.set_multithreading_enabled(False),
     ):

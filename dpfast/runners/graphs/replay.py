@@ -12,11 +12,10 @@ from torch import Tensor
 from ... import _torch, kernels
 from ...errors import free_frames
 from ...links import streams
-from ...pystate.guards import Guards
+from ...pystate.guards import Guards, Refusal, refusal_for
 from ...pystate.kinds import guard_tensor
-from ...pystate.refusal import Refusal, refusal_for
-from ...replicas import LaneWeights
-from ...replicas.buckets import owns_weights
+from ...weights import LaneWeights
+from ...weights.buckets import owns_weights
 from .capture import Capture
 from .segments import INPUTS, Gradients
 from .turns import turns_on

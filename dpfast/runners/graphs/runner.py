@@ -16,10 +16,11 @@ from ...inputs import Shard
 from ...lanes import Modes
 from ...outputs import ShardOutput
 from ...pystate.deeds import drawing
-from ...pystate.refusal import Refusal, refusal_for, writing
+from ...pystate.guards import Refusal, refusal_for, writing
 from ...pystate.trace import Trace, can_trace
-from ...replicas import LaneWeights, ModuleSnapshot, Replica
-from ...replicas.buckets import owns_weights
+from ...replicas import ModuleSnapshot, Replica
+from ...weights import LaneWeights
+from ...weights.buckets import owns_weights
 from ..eager import EagerRunner, Task
 from .capture import Capture
 from .forms import changed_argument, tensors_of

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ...pystate.refusal import Refusal
+from ...pystate.guards import Refusal
 from .audit import Audit
 from .recorder import Recorder
 
@@ -49,7 +49,9 @@ class Cutter:
 
 
 class FirstReads:
-    """Stands in for a lane's `Arrivals` in a capture, and notes the weights that each segment is first to read."""
+    """Stands in for a lane's `WeightEvents` in a capture, and notes the weights that each segment is first to read."""
+
+    slots = ()
 
     def __init__(self, cutter: Cutter, sizes: Sequence[int]) -> None:
         self._cutter: Cutter | None = cutter

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...replicas import LaneWeights
-from ...replicas.buckets import owns_weights
+from ...weights import LaneWeights
+from ...weights.buckets import owns_weights
 from .replay import Player
 from .states import Case
 

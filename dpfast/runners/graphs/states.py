@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from ... import _torch
+from ...pystate.guards import Refusal
 from ...pystate.kinds import in_full
 from ...pystate.reach import Reach
-from ...pystate.refusal import Refusal
 from ...pystate.trace import Trace
 from ...replicas import ModuleSnapshot
 

@@ -12,8 +12,9 @@ from ... import _torch, plan, tree
 from ...inputs import Shard
 from ...lanes import Modes
 from ...outputs import ShardOutput
-from ...replicas import LaneWeights, Replica
+from ...replicas import Replica
 from ...watch import Journal, Unproven
+from ...weights import LaneWeights
 from ..eager import EagerRunner, Task
 from .draws import Draws
 from .past import Past

@@ -1,0 +1,184 @@
+"""Sends the user's tensors to the lanes, with an event for each lane and shipment.
+
+[Note: other streams] A lane waits for its weights on its own stream. A stream that forward forked earlier does not
+inherit it, and may be handed the weight afterwards. So the overlap ends when any code asks for a stream or switches to
+one, and when a weight is read on another: the lane's stream and the current one then wait for all the weights.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .. import _torch, forks
+from .._torch import stream_uses
+from ..links import Route, collectives, streams
+from ..links.builder import Builder
+from ..links.flat_layout import Tiling
+from ..links.schedule import Schedule, Span
+
+
+class Held(NamedTuple):
+    """Bytes of a bucket's member that one lane has already."""
+
+    member: int
+    start: int
+    stop: int
+    lane: int
+
+
+class Shipment(NamedTuple):
+    """Members of one bucket, and the lanes that need them, as positions among the call's devices."""
+
+    tiling: Tiling
+    is_loose: bool
+    members: tuple[int, ...]
+    lanes: tuple[int, ...]
+    held: tuple[Held, ...]  # in order. Those lanes send these bytes to the others
+
+
+@collectives.Planned
+def plan_broadcast(
+    route: Route, devices: Sequence[torch.device], shipments: Sequence[Shipment]
+) -> tuple[Builder, Schedule]:
+    """The user's tensors are on `devices[0]`.
+
+    For each shipment in turn, the schedule takes as buffers the members there and then each lane's `buffers`, and as
+    events one for `devices[0]` and then one for each lane. After its event, a device may read and write the members:
+    it has passed them on too.
+    """
+    builder = collectives.start(devices, route)
+    for tiling, is_loose, members, lanes, held in shipments:
+        sizes = [tiling.sizes[member] for member in members]
+        whole = len(members) == len(tiling.sizes)
+        # Part of a bucket, such as the running statistics of a few layers, closes up for the trip.
+        offsets = (tiling if whole else Tiling([tiling.specs[member] for member in members])).offsets
+        sides = [list(zip(offsets, (builder.buffer(devices[0], size) for size in sizes), strict=True))]
+        for lane in lanes:
+            places: list[Span]
+            if is_loose:
+                places = [builder.buffer(devices[lane], size) for size in tiling.sizes]
+            else:
+                flat = builder.buffer(devices[lane], tiling.nbytes)
+                places = [flat.part(at, at + size) for at, size in zip(tiling.offsets, tiling.sizes, strict=True)]
+            in_place = whole and not is_loose
+            sides.append([(0, flat)] if in_place else list(zip(offsets, map(places.__getitem__, members), strict=True)))
+        for start, stop, holder in _stretches(dict(zip(members, zip(offsets, sizes, strict=True), strict=True)), held):
+            at = (0, *lanes).index(holder)
+            collectives.broadcast(builder, sides[at], [*sides[at + 1 :], *sides[1:at]], start, stop)
+        for lane, side in zip((0, *lanes), sides, strict=True):
+            builder.signal(devices[lane], [span for _, span in side])
+    return builder, builder.build()
+
+
+def _stretches(places: Mapping[int, tuple[int, int]], held: Sequence[Held]) -> Iterator[tuple[int, int, int]]:
+    """The start, the stop and the sender of each stretch of a shipment. `places` has each member's offset and size."""
+    by_member = {member: list(own) for member, own in itertools.groupby(held, operator.attrgetter("member"))}
+    parts = []
+    for member, (offset, size) in places.items():
+        done = 0
+        for _, start, stop, lane in by_member.get(member, ()):
+            parts += [(offset + done, offset + start, 0), (offset + start, offset + stop, lane)]
+            done = stop
+        parts.append((offset + done, offset + size, 0))
+    for sender, run in itertools.groupby((part for part in parts if part[0] < part[1]), operator.itemgetter(2)):
+        starts, stops, _ = zip(*run, strict=True)
+        yield starts[0], stops[-1], sender
+
+
+class PendingBroadcast:
+    """Sends a call's weights when it is first called. That is left to the lanes, none of which starts forward before.
+
+    The extension needs no GIL for it, so while one lane sends, the others make their replicas.
+    """
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self.send: Callable[[], object] | None = None
+        self._streams = streams.current(devices)  # after Ctrl-C, others may be current
+        self._lock, self._has_tried = forks.lock(), False
+
+    def __call__(self) -> None:
+        with self._lock:
+            if self.send is not None:
+                for stream in self._streams if self._has_tried else ():
+                    streams.follow_sides(stream)
+                self._has_tried = True
+                with streams.using(self._streams):
+                    self.send()
+                self.send = None  # not before: after a failure, the next lane must try again or fail too
+
+
+class WeightEvents:
+    """The events after which one lane may use its weights. Only streams wait for them, never the host."""
+
+    def __init__(self, device: torch.device, count: int, depart: PendingBroadcast | None = None) -> None:
+        self.depart = depart or PendingBroadcast(())
+        self.events: list[streams.Event] = []  # on one stream, so each implies those before it
+        self._device, self._stream = device, streams.of(device)
+        self.slots = [-1] * count  # each weight's index in `events`, or -1 if the lane had it already
+        self._passed = -1  # the last slot that the lane's stream has waited for
+        self._handle: int | None = None  # of that stream, between `open` and `close`
+        self._prepared: streams.Event = None
+        self._covered = {self._stream}
+
+    def expect(self, positions: Sequence[int], event: streams.Event) -> None:
+        """These weights are usable after `event`, which is the last so far."""
+        for position in positions:
+            self.slots[position] = len(self.events)
+        self.events.append(event)
+
+    @property
+    def pending(self) -> bool:
+        return self._passed < len(self.events) - 1 and self._stream is not None
+
+    def handles(self) -> list[int]:
+        """CUDA's, of `events`."""
+        return [event.cuda_event for event in self.events if event is not None]
+
+    def slot_of(self, position: int) -> int:
+        return self.slots[position]
+
+    def open(self, prepared: streams.Event) -> None:
+        """Before forward. `prepared` follows what the lane's own stream has done to the weights."""
+        if self._stream is not None:
+            self._handle, self._prepared = self._stream.cuda_stream, prepared
+            if not stream_uses.listen(self):
+                self.wait_all()
+
+    def close(self) -> None:
+        """As the call ends."""
+        self.wait_all()
+        self._handle = None
+        stream_uses.stop_listening(self)
+
+    def wait_for(self, position: int) -> None:
+        """Call it for each read, on the thread that reads."""
+        if self.slots[position] > self._passed:
+            self._wait(self.slots[position])
+        if self._handle is not None and _torch.raw_stream(self._device.index) != self._handle:
+            self.on_stream_use()
+
+    def rehearse(self, _: Callable[[], None]) -> None:
+        self.wait_all()
+
+    def wait_all(self) -> None:
+        self._wait(len(self.events) - 1)
+
+    def on_stream_use(self) -> None:
+        """See [Note: other streams]. No forward runs before the weights leave, and a capture begins with a switch."""
+        if self.depart.send is None and not torch.cuda.is_current_stream_capturing():
+            self.wait_all()
+            if (current := streams.of(self._device)) not in self._covered:
+                for event in (self._prepared, *self.events[-1:]):
+                    streams.wait(current, event)
+                self._covered.add(current)
+
+    def _wait(self, slot: int) -> None:
+        self.depart()
+        if slot > self._passed:
+            streams.wait(self._stream, self.events[slot])
+            self._passed = slot

@@ -15,7 +15,7 @@ from .scripts import patch
 from .sharded import ShardedTensor, map_shards
 from .wrapper import FastDataParallel, data_parallel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Check",

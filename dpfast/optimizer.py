@@ -22,14 +22,13 @@ from .devices import CPU, DeviceLike
 from .links import Route, move, place
 from .optimizer_state import Shard, ShardedState, Values, is_shared, one_at_a_time
 from .sharded import plain
+from .thresholds import LEAST_PART_BYTES, ROUND_BYTES
 
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
-ROUND_BYTES = 16 << 20  # of weights on one device at a time: a step's scratch memory is a few times this
 _HOOKED = optim.Optimizer.profile_hook_step(len).__code__  # of the wrapper with which torch runs the step hooks
-_LEAST_PART = 1024  # bytes
 _PREPARED = object()  # a key that carries the loaded state through torch, which leaves unknown keys alone
 _Shard = Shard  # its name in stored pickles
 
@@ -323,7 +322,7 @@ def _deal(params: Sequence[Tensor], loads: list[int]) -> list[list[Shard]]:
     """
     total = sum(param.nbytes for param in params)
     parts = len(loads) * max(1, -(-total // (len(loads) * _round_bytes(len(loads)))))
-    part = max(_LEAST_PART, -(-total // parts))
+    part = max(LEAST_PART_BYTES, -(-total // parts))
     dealt, owner, room = [], 0, 0
     for param in params:
         enough = -(-param.nbytes * 8 // part)  # rows, for cuts to fall within an eighth of a part of their place

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from . import kernels
-from .call.advice import MIB, advise
+from .call.advice import advise
 from .call.history import Figures, History
 from .findings import Finding, listing
 from .links import Route
 from .options import Options
+from .thresholds import MIB
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

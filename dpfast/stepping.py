@@ -20,7 +20,7 @@ from . import _torch
 from .errors import free_frames
 from .links import Route, place, streams
 from .links.coalesce import Underway, start_move
-from .links.copy_plan import SMALL
+from .thresholds import COALESCED_BYTES
 from .weights.holdings import borrow
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -99,7 +99,7 @@ def _rounds(slices: Sequence[Slice], limit: int) -> list[list[Slice]]:
     filled: dict[torch.device, tuple[int, int]] = {}
     for piece in slices:
         index, size = filled.get(piece.owner, (0, 0))
-        nbytes = piece.home.nbytes * (owners if piece.home.nbytes < SMALL else 1)
+        nbytes = piece.home.nbytes * (owners if piece.home.nbytes < COALESCED_BYTES else 1)
         if size and size + nbytes > limit:
             index, size = index + 1, 0
         filled[piece.owner] = index, size + nbytes

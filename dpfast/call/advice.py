@@ -10,10 +10,10 @@ from ..findings import Finding
 from ..follow import binary
 from ..options import Options
 from ..plan import Plan
+from ..thresholds import MIB
 from .diagnosis import optimizer_bytes
 from .history import Figures, History
 
-MIB = 1 << 20
 _WARM_FROM = 3  # calls; the median of fewer may be the first, which loads kernels and fills caches
 
 

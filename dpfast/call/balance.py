@@ -14,10 +14,9 @@ from ..findings import FindingLog
 from ..options import Options
 from ..plan import Lane, Plan, apportion
 from ..replicas import ModuleSnapshot
+from ..thresholds import MIB
 from ..weights import Weights
 from .history import Stopwatch
-
-_MIB = 1 << 20
 
 
 class Balance:
@@ -111,8 +110,8 @@ class ByMemory(Balance):
     """Shares in proportion to the rows that each device has room for. They move only when that room really does."""
 
     DRIFT = 0.05  # of the batch
-    LEAST = 4 * _MIB  # what the allocator takes for a few small tensors on two streams
-    SLACK = 20 * _MIB  # torch's allocator takes memory in segments of this size
+    LEAST = 4 * MIB  # what the allocator takes for a few small tensors on two streams
+    SLACK = 20 * MIB  # torch's allocator takes memory in segments of this size
 
     def __init__(self, options: Options, findings: FindingLog, weights: Weights) -> None:
         super().__init__(options, findings, weights)
@@ -223,7 +222,7 @@ def _held_bytes(device: torch.device, kind: str) -> int:
 def _blas_bytes(device: torch.device) -> int:
     """What a thread's first matrix product takes: torch's workspace, and about 4 MiB for cuBLAS's handle."""
     large = torch.cuda.get_device_capability(device)[0] >= 9 or "CUBLAS_WORKSPACE_CONFIG" in os.environ
-    return ((33 if large else 9) + 4) * _MIB
+    return ((33 if large else 9) + 4) * MIB
 
 
 def _memory_of(device: torch.device) -> tuple[int, int]:

@@ -32,6 +32,7 @@ from ..pystate.image import go_back
 from ..replicas import Replica
 from ..rules import Pool
 from ..runners import Task
+from ..thresholds import BUCKET_BYTES, MIB
 from ..watch import Journal
 from .diagnosis import is_out_of_memory
 
@@ -107,13 +108,12 @@ def _targets(loss: Tensor) -> Tensor | None:
     return None
 
 
-_MIB = 1 << 20
 _MAX_FITS = 256
 _USABLE = 0.95  # of the memory that the process can have: the allocator loses some between its blocks
 _DRIFT = 0.02  # of that memory: a rise in what is allocated between calls that is no news
 _LEAST = 1 / 8  # of the room, which activations may take however large the estimate for gradients is
 _COPIES = 3  # of the largest activation, that a step of backward adds, and of the output, that a loss adds
-_BUCKET, _WORKSPACE = 32 * _MIB, 36 * _MIB  # gradients that travel together, and what cuBLAS takes for a thread
+_WORKSPACE = 36 * MIB  # what cuBLAS takes for a thread
 
 _current: contextvars.ContextVar[_Try | None] = contextvars.ContextVar("dpfast try", default=None)
 
@@ -330,7 +330,7 @@ class _Try:
         nbytes = sum(tensor.nbytes for tensor in outputs if tensor.ndim and _torch.is_strided(tensor))
         fixed = _COPIES * nbytes * plan.sizes[lane.index] / lane.size
         if self._gradients:  # the lane's own, those on their way, and on the first device their sums
-            fixed += self._gradients + min(self._gradients, 2 * max(self._largest, _BUCKET))
+            fixed += self._gradients + min(self._gradients, 2 * max(self._largest, BUCKET_BYTES))
             fixed += self._gradients * (device == self.task.snapshot.home and len(plan.lanes) > 1)
             fixed += min(_WORKSPACE, capacity / 16)
         budget = max(room - fixed, _LEAST * room) / sum(other.device == device for other in plan.lanes)

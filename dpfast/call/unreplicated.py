@@ -15,11 +15,11 @@ from ..inputs import numbers_of
 from ..lanes.randomness import RandomState
 from ..once.engine import Steps
 from ..once.outputs import Results
-from ..outputs import SHARDED_FROM
 from ..outputs.tensors import noting_joins
 from ..plan import Lane
 from ..pystate.image import Image
 from ..replicas.hooks import all_in_lane
+from ..thresholds import SHARDED_FROM
 from ..watch import Journal, Proof, Stop
 from ..weights import Weights
 from .diagnosis import is_out_of_memory

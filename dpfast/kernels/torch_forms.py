@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..thresholds import WINDOW_BYTES
 from .shared import HASH_LENGTH, HASH_MIX, HASH_STEP, INTEGERS, SCALARS, require_alike, require_inside
 
-_WINDOW_BYTES = 4 << 20  # sums and fingerprints work through windows this large, which bounds their temporaries
 _BATCHED = frozenset({*SCALARS, torch.int64, torch.uint8})  # for which torch copies a list in one launch, bit for bit
 _FORM: tuple[Any, ...] = (
     *map(operator.attrgetter, ("dtype", "shape")),
@@ -65,7 +65,7 @@ def _sum_into(out: Tensor, sources: Sequence[Tensor]) -> None:
     if len(sources) == 2 and all(source.dtype is out.dtype and source.shape == out.shape for source in sources):
         torch.add(*sources, out=out.data)  # which adds 16-bit floats in float32, and rounds once
         return
-    windows = [tensor.data.view(-1).split(_WINDOW_BYTES // wide.itemsize) for tensor in (out, *sources)]
+    windows = [tensor.data.view(-1).split(WINDOW_BYTES // wide.itemsize) for tensor in (out, *sources)]
     for target, first, *rest in zip(*windows, strict=True):
         total = first.to(wide, copy=True)
         for source in rest:
@@ -80,7 +80,7 @@ def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
         by_length.setdefault(tensor.nbytes, []).append(position)
     hashes: dict[int, Tensor] = {}
     for length, positions in by_length.items():
-        rows = max(1, _WINDOW_BYTES // max(8, length))
+        rows = max(1, WINDOW_BYTES // max(8, length))
         for start in range(0, len(positions), rows):
             batch = positions[start : start + rows]
             hashes.update(zip(batch, _hash_rows([tensors[i] for i in batch], length).unbind(), strict=True))
@@ -103,8 +103,8 @@ def _bits(tensor: Tensor) -> Tensor:
 def _hash_rows(tensors: Sequence[Tensor], length: int) -> Tensor:
     device = tensors[0].device
     totals = torch.zeros(len(tensors), dtype=torch.int64, device=device)
-    for start in range(0, length, _WINDOW_BYTES):
-        size = min(_WINDOW_BYTES, length - start)
+    for start in range(0, length, WINDOW_BYTES):
+        size = min(WINDOW_BYTES, length - start)
         width = -(-size // 8)
         words = torch.zeros(len(tensors), width, dtype=torch.int64, device=device)
         for row, tensor in enumerate(tensors):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import torch
 
 from ..devices import CPU
+from ..thresholds import PINNED_BYTES
 from .schedule import (
     HOST,
     Action,
@@ -33,7 +34,6 @@ from .schedule import (
 )
 from .streams import Role
 
-PINNED_BYTES = 32 << 20  # the ring of each GPU that has no peer access
 _SLOTS = 4  # chunks in a ring: one arrives, one is added to, one leaves, and one is lost where the ring wraps
 
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from ..devices import CPU
+from ..thresholds import COALESCED_BYTES
 from . import streams
 from .builder import Builder
 from .collectives import Planned
-from .copy_plan import SMALL, Forms, Manifest, Trip
+from .copy_plan import Forms, Manifest, Trip
 from .flat_layout import Spec
 from .route import Route
 from .streams import Role
@@ -115,7 +116,9 @@ def _describe(tensors: Sequence[Tensor]) -> tuple[Forms, tuple[int, ...]]:
     forms = tuple(tuple(map(getter, tensors)) for getter in _form_of)
     if CPU not in set(forms[0]) or not torch.cuda.is_initialized():
         return forms, ()
-    return forms, tuple(i for i, own in enumerate(tensors) if own.nbytes >= SMALL and own.is_cpu and own.is_pinned())
+    return forms, tuple(
+        i for i, own in enumerate(tensors) if own.nbytes >= COALESCED_BYTES and own.is_cpu and own.is_pinned()
+    )
 
 
 def _require_alike(source: Spec, target: Spec) -> None:

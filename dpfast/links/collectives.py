@@ -15,15 +15,14 @@ import torch
 
 from .. import kernels
 from ..devices import CPU
-from .builder import PINNED_BYTES, Builder
+from ..thresholds import LONE_BYTES, MIB, PINNED_BYTES
+from .builder import Builder
 from .route import Route, probe
 from .schedule import Span
 
 T = TypeVar("T")
-MIB = 1 << 20
 # By whether the extension issues them and the chain is long: the MiB of a chunk, and of one in a lone large weight.
 _CHUNKS = {(True, False): (6, 4), (True, True): (32, 16), (False, False): (32, 16), (False, True): (64, 64)}
-_LONE_BYTES = 64 * MIB  # more than a bucket holds
 Pieces = Sequence[tuple[int, Span]]  # the memory of a shipment on one device: spans in order, each with its offset
 
 
@@ -65,7 +64,7 @@ def chunks(nbytes: int, limit: int) -> Iterator[tuple[int, int]]:
 
 def _pipelined(builder: Builder, nbytes: int) -> Iterator[tuple[int, int]]:
     """A lone large weight is mostly an embedding. It travels first and last, when no work hides the wait."""
-    return chunks(nbytes, builder.chunk if nbytes <= _LONE_BYTES else builder.fine_chunk)
+    return chunks(nbytes, builder.chunk if nbytes <= LONE_BYTES else builder.fine_chunk)
 
 
 def broadcast(

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from ..devices import CPU
+from ..thresholds import COALESCED_BYTES, PINNED_BYTES
 from . import streams
-from .builder import PINNED_BYTES, Builder
+from .builder import Builder
 from .collectives import chunks
 from .flat_layout import Spec, Tiling, byte_spec, staging
 from .issue import issue
@@ -26,7 +27,6 @@ from .route import Route
 from .schedule import Region, Span
 from .streams import Role
 
-SMALL = 256 << 10  # below this size, starting a copy costs about as much as its bytes do
 # Torch's host allocator would round each large shard up to a power of two, and keep those of three calls for good.
 _MOST_STAGED = 2 * PINNED_BYTES  # larger uploads pass through a ring
 _data = operator.attrgetter("data")
@@ -79,7 +79,7 @@ class Manifest:
         for i, (source, target) in enumerate(trips):
             is_new = not isinstance(target, Region)
             ends = builder.device_of(source), builder.device_of(target) if isinstance(target, Region) else target
-            alone = not 0 < source.spec.nbytes < SMALL
+            alone = not 0 < source.spec.nbytes < COALESCED_BYTES
             groups[(*ends, is_new, i if alone else -1)].append(i)
         local: list[tuple[Region, Region]] = []
         parcels = []
@@ -146,7 +146,7 @@ class Manifest:
     def _parcel(self, sources: list[Region], targets: list[Region], landing: Span | None, by_ring: bool) -> _Parcel:
         origin, destination = self.builder.device_of(sources[0]), self.builder.device_of(targets[0])
         specs = [source.spec.dense() for source in sources]
-        alone, large = len(sources) == 1, specs[0].nbytes >= SMALL
+        alone, large = len(sources) == 1, specs[0].nbytes >= COALESCED_BYTES
         in_place = origin != CPU or (large and sources[0].buffer in self._pinned)
         by_ring &= not in_place
         packing, outgoing = [], sources[0].span

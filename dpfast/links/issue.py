@@ -20,13 +20,12 @@ from torch import Tensor
 from .. import _torch, forks, kernels
 from ..devices import CPU
 from ..kernels.shared import SCALARS, block_budget
+from ..thresholds import PINNED_BYTES, SERIAL_BYTES
 from . import streams
-from .builder import PINNED_BYTES
 from .flat_layout import Spec, byte_spec, staging
 from .route import Route
 from .schedule import Copy, Hash, Mend, Pack, Queue, Record, Region, Ring, Schedule, Send, Span, Sum, Wait
 
-_SERIAL_BYTES = 1 << 18  # below this, dispatching a CPU copy costs more than torch's threads save
 _event_pools: dict[torch.device, list[torch.cuda.Event]] = collections.defaultdict(list)
 
 
@@ -87,7 +86,7 @@ class Interpreter:
     def _pack(
         self, stream: streams.Stream, flat: Span, pieces: Sequence[Span], offsets: Sequence[int], unpack: bool
     ) -> None:
-        if stream is None and flat.nbytes < _SERIAL_BYTES * len(pieces):
+        if stream is None and flat.nbytes < SERIAL_BYTES * len(pieces):
             self._pack_on_host(flat, pieces, offsets, unpack)
             return
         self._use(stream)

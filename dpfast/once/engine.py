@@ -13,13 +13,14 @@ from .. import _torch
 from ..lanes.randomness import separate_streams
 from ..links import Route, streams
 from ..rules import Cut, Pool
+from ..thresholds import POOLED_BYTES, RECUT_BYTES
 from .copies import Copies, sent
 from .losses import Losses
 from .norms import Norms
 from .rewrites import REWRITES
 from .spread import Lanes, Spread, blocks, dense_like, form_of, is_spread, laid_out
 from .steps import Step, filled, frozen
-from .sums import SMALL, Sums, pooled
+from .sums import Sums, pooled
 
 aten = torch.ops.aten
 _MAX_LANES = 64  # ways to cut a batch whose steps are kept
@@ -28,7 +29,6 @@ _DETACH = aten.detach.default
 _STORING = (_DETACH, aten.clone.default, aten.new_empty_strided.default)  # how autograd makes a `.grad`
 # Layers, and the position of the operand whose first axis they treat entry by entry.
 _LAYERS = {aten.convolution.default: 0, aten.addmm.default: 1, aten.mm.default: 0}
-_WORTH_CUTTING = 64 << 10  # bytes
 Steps = dict[Lanes, dict[Hashable, Step]]
 
 
@@ -108,7 +108,7 @@ class Engine:
         """A layer's arguments with its input cut, if that is plain and large, as after a join or a visit to NumPy."""
         if (at := _LAYERS.get(op)) is None or not self._can_cut(tensor := args[at]):
             return None
-        if tensor.nbytes < _WORTH_CUTTING or len(tensor) % sum(self.lanes.sizes) or self.copies.is_lent(tensor):
+        if tensor.nbytes < RECUT_BYTES or len(tensor) % sum(self.lanes.sizes) or self.copies.is_lent(tensor):
             return None
         if _torch.is_checkpointing():  # no mode would see this op when it runs again
             return None
@@ -206,7 +206,7 @@ class Engine:
             return Spread.of(self, parts, form)
         if place is Pool.MEAN or step.is_share:
             parts = [part * (size / sum(sizes)) for part, size in zip(parts, sizes, strict=True)]
-        if type(place) is Cut or (waits and place is Pool.SUM and 0 < first.nbytes < SMALL):
+        if type(place) is Cut or (waits and place is Pool.SUM and 0 < first.nbytes < POOLED_BYTES):
             dense = list(map(Tensor.contiguous, parts)) if order is None else [laid_out(own, order) for own in parts]
             result = Spread.of(self, dense, form)
             if place is Pool.SUM:

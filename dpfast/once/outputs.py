@@ -14,7 +14,7 @@ from ..devices import CPU
 from ..links import Route, place
 from ..links.transfer import gather_many
 from ..options import Options
-from ..outputs import SHARDED_FROM
+from ..thresholds import SHARDED_FROM
 from ..tree import DEFAULT, Node, Path
 from .losses import Losses
 from .spread import Spread, Unwrap, is_spread

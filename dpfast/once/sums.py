@@ -15,19 +15,17 @@ from torch import Tensor
 from .. import _torch, kernels
 from ..links import Route
 from ..rules import Pool
+from ..thresholds import ONE_BY_ONE_BYTES, POOL_BUCKET_BYTES
 from .copies import sent
 from .spread import Family, Lanes
 
 _EXTREMES = {Pool.MAX: torch.maximum, Pool.MIN: torch.minimum}
-SMALL = 1 << 20  # bytes, below which a move costs the host more than it costs the link
-_BUCKET = 4 << 20
-_LARGE = 16 << 20  # from which the first device takes in one lane's term at a time
 _PATIENCE = 128  # nodes of the graph that may run before a weight gets its gradient
 
 
 def pooled(parts: Sequence[Tensor], pool: Pool, home: torch.device, route: Route) -> Tensor:
     """It may overwrite the first part."""
-    if parts[0].nbytes < _LARGE:
+    if parts[0].nbytes < ONE_BY_ONE_BYTES:
         terms = iter(sent(parts, [home] * len(parts), route))
     else:
         terms = (sent([part], [home], route)[0] for part in parts)
@@ -66,9 +64,9 @@ class Sums:
     def add(self, family: Family) -> None:
         self._waiting.append(weakref.ref(family))
         self._bytes += family.parts[0].nbytes
-        if self._bytes > _BUCKET:  # many may have been added into others since
+        if self._bytes > POOL_BUCKET_BYTES:  # many may have been added into others since
             self._bytes = sum(own.parts[0].nbytes for own in self._families())
-            if self._bytes > _BUCKET // 2:
+            if self._bytes > POOL_BUCKET_BYTES // 2:
                 self.take()
 
     def take(self) -> None:

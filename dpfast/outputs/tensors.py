@@ -25,6 +25,7 @@ from ..links.transfer import gather_many, materialized, other_axes
 from ..options import Options
 from ..plan import Lane
 from ..rules import Cut, Pool
+from ..thresholds import SHARDED_FROM
 from ..tree import DEFAULT, Kind, Node, Path, Slot
 
 
@@ -104,9 +105,6 @@ class Layout:
         if isinstance(join, str):
             raise CannotJoinError(f"{path} cannot be joined, since {join}")
         return join
-
-
-SHARDED_FROM = 4 << 20  # bytes; below this, one copy costs less than running later ops shard by shard
 
 
 @dataclasses.dataclass(slots=True)

@@ -21,13 +21,13 @@ from ..lanes import Modes
 from ..lanes.barrier import Abandoned
 from ..outputs import ShardOutput
 from ..plan import Lane
+from ..thresholds import UNDONE_BYTES
 from ..watch.guard import Level
 from ..watch.proof import Proof
 from ..weights import LaneWeights
 from .eager import EagerRunner, Task
 
 _DELIVERIES = frozenset({Delivery.CUT, Delivery.CHUNK, Delivery.WHOLE, Delivery.PER_LANE, Delivery.DEVICE})
-_MOST_WRITTEN = 16 << 20  # bytes of the module's tensors, which each follower must copy first
 _MISSES, _REST = 3, 64  # after so many calls in a row that no lane has followed, so many do not try
 _MOST_PATHS = 64
 
@@ -77,7 +77,7 @@ class FollowingRunner(EagerRunner):
         self._tape, self._leader = Tape(), task.plan.lanes[0]
         tensors = task.snapshot.tensors
         self._written = [at for at, own in enumerate(tensors) if id(own) in self._proof.written]
-        if sum(tensors[at].nbytes for at in self._written) > _MOST_WRITTEN:
+        if sum(tensors[at].nbytes for at in self._written) > UNDONE_BYTES:
             self._proof.needs_python = "forward writes to large tensors of the module"
         seats = [lane.index for lane in task.plan.lanes[1:] if lane.size == self._leader.size]
         self._followers = [] if self._proof.needs_python else seats if self._proof.paths else seats[:1]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..call.advice import MIB
 from ..checking.grading import Grade, Result
+from ..thresholds import MIB
 from . import typed
 from .auditor import Auditor, Verdict
 from .roster import Roster

@@ -12,8 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _torch
-from ..call.advice import MIB
 from ..report import describe
+from ..thresholds import MIB
 from ..wrapper import FastDataParallel
 from .program import Program, UsageError
 from .roster import Entry, Roster

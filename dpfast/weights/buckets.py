@@ -17,11 +17,8 @@ from .. import _torch
 from ..links import streams
 from ..links.flat_layout import Spec, Tiling, byte_spec
 from ..plan import Lane
+from ..thresholds import BUCKET_BYTES, FIRST_BYTES
 
-# Forward waits for the first bucket, and the step for that bucket's gradients, so it is small. Later ones cross while
-# the lanes compute, and grow until the host's time for each no longer counts. That time is spent for each lane, so more
-# than four lanes get larger buckets, and sooner.
-FIRST_BYTES, BUCKET_BYTES = 4 << 20, 32 << 20
 _data = operator.attrgetter("data")
 
 
@@ -30,7 +27,7 @@ def partition(sizes: Sequence[int], kinds: Sequence[Hashable], lanes: int) -> li
     by_kind: dict[Hashable, list[int]] = collections.defaultdict(list)
     for index, kind in enumerate(kinds):
         by_kind[kind].append(index)
-    scale = max(1, lanes // 4)
+    scale = max(1, lanes // 4)  # the host pays for each bucket and lane, so eight lanes get larger ones
     return sorted(run for indices in by_kind.values() for run in _runs(indices, sizes, scale))
 
 

@@ -20,9 +20,10 @@ from .. import _torch, forks, kernels
 from ..links import Route, issue, streams
 from ..links.flat_layout import Spec
 from ..plan import Lane
+from ..thresholds import CHEAP_BYTES
 from .broadcast import Held, PendingBroadcast, Shipment, WeightEvents, plan_broadcast
 from .buckets import Bucket, BucketCopy, partition
-from .staleness import CHEAP_BYTES, Part, Side, Staleness
+from .staleness import Part, Side, Staleness
 
 _mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
 _lock = forks.lock()  # for `_mirrors`, and each one's `stepped`

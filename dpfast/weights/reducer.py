@@ -28,6 +28,7 @@ from ..links.flat_layout import Spec, Tiling
 from ..links.schedule import Schedule
 from ..links.transfer import Cut, scatter_many
 from ..plan import Lane
+from ..thresholds import LARGE_BYTES
 from .buckets import aliases
 
 
@@ -118,9 +119,6 @@ def _plan_sum(
 
 
 _plan = collectives.Planned(_plan_sum, capacity=512)  # one for each size of bucket
-
-
-LARGE_BYTES = 1 << 20  # a gradient this large that is alone in its group travels as it is, with no packed twin
 
 
 class GradientGroup:

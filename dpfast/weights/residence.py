@@ -22,12 +22,11 @@ from ..links import Route, place, streams
 from ..links.flat_layout import Spec
 from ..plan import Lane
 from ..replicas.snapshot import ModuleSnapshot
+from ..thresholds import UNPACED_BYTES
 from .broadcast import WeightEvents
 from .buckets import BucketCopy, aliases, owns_weights
 from .mirror import Mirror
 from .reducer import GradientGroup, ReducerCall, Reduction
-
-_FREE_BYTES = 1 << 20  # uploads this small in all share a segment of the allocator, and cost no memory
 
 
 class Pace:
@@ -43,7 +42,7 @@ class Pace:
             return
         self._calls.append((streams.mark(stream), max(uploaded, 4096)))
         finished = None
-        while len(self._calls) > 1 and sum(nbytes for _, nbytes in self._calls) > _FREE_BYTES:
+        while len(self._calls) > 1 and sum(nbytes for _, nbytes in self._calls) > UNPACED_BYTES:
             finished, _ = self._calls.popleft()  # marked as the last call began, or an earlier one
         if finished is not None and not finished.query():
             finished.synchronize()

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..links import Route
 from ..links.verify import Claim, can_repair, find_stale, repair
+from ..thresholds import CHEAP_BYTES
 
 T = TypeVar("T")
-CHEAP_BYTES = 1 << 20  # sending this much takes about as long as the host sync that would save it
 TRUSTED_CALLS = 30  # between two checks by the host. The period is prime, so it meets each call of a short cycle
 
 

@@ -113,7 +113,7 @@ def test_two_replays_before_one_backward_send_their_gradients_once():
 
 def test_backward_gives_up_each_group_before_its_next_segment(monkeypatch):
     """The segments share memory, so a deposit that came late would take another gradient's bytes."""
-    monkeypatch.setattr(segments, "MIN_BYTES", 1)
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
     module = nn.Sequential(*(linear() for _ in range(4)))
     model, bare = pair(module, 2, graphs=True)
     for parameter in module.parameters():  # each is then a group of its own
@@ -168,7 +168,7 @@ def test_the_caller_may_change_streams():
 
 
 def test_a_module_with_a_stream_of_its_own_is_replayed_uncut(monkeypatch):
-    monkeypatch.setattr(segments, "MIN_BYTES", 1)
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
 
     def forward(self, x):
         own, side = torch.cuda.current_stream(), self.streams[x.device.index]

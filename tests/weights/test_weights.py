@@ -76,7 +76,7 @@ class Staleness(RuleBasedStateMachine):
 
     @rule(owners=st.sampled_from([2, 3, 4]))
     def step_on_the_lanes(self, owners):
-        with mock.patch("dpfast.optimizer._LEAST_PART", 8):  # so that these small weights are cut
+        with mock.patch("dpfast.optimizer.LEAST_PART_BYTES", 8):  # so that these small weights are cut
             dpfast.ShardedOptimizer(self.model.parameters(), torch.optim.SGD, devices=lanes(owners), lr=0.01).step()
         torch.optim.SGD(self.bare.parameters(), lr=0.01).step()
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ... import _torch
 from ...pystate.guards import Refusal
+from ...thresholds import SEGMENT_BYTES
 from .audit import Audit
 from .recorder import Recorder
 
-MIN_BYTES = 2 << 20
 _LAUNCHES = 24  # of full segments in one pass, over all lanes: each costs time on the one host
 _RAMP = 4
 INPUTS = -1  # stands for the inputs among the numbers of the gradient groups
@@ -34,11 +34,11 @@ class Cutter:
     @property
     def budget(self) -> int:
         left = self._total - self._done
-        return max(MIN_BYTES, self._full // _RAMP, min(_RAMP * self._done, left - left // _RAMP, self._full))
+        return max(SEGMENT_BYTES, self._full // _RAMP, min(_RAMP * self._done, left - left // _RAMP, self._full))
 
     def cut(self) -> bool:
         """Begin a segment, unless the open one is empty or next to nothing is left to travel."""
-        if self._audit.launches == self._launches or self._total - self._done - self.bytes < MIN_BYTES // _RAMP + 1:
+        if self._audit.launches == self._launches or self._total - self._done - self.bytes < SEGMENT_BYTES // _RAMP + 1:
             return False
         ops = self._audit.ops.copy()
         self._recorder.cut()

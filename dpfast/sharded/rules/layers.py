@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...thresholds import ALWAYS_SENT_BYTES
 from ..table import Call, Site, named, require, rule
 from ..tensor import ShardedTensor, placement
-
-_ALWAYS_SENT = 16 << 20  # bytes of weights
 
 
 def _run(call: Call, site: Site, lead: Tensor, cut: Sequence[Tensor], width: int) -> list[Any]:
@@ -28,7 +27,7 @@ def _run(call: Call, site: Site, lead: Tensor, cut: Sequence[Tensor], width: int
     require(all(tensor.numel() for tensor in call.tensors))
     # Large weights are sent only if they are smaller than the rows that go in and come out.
     count = sum(weight.numel() for weight in weights)
-    require(count * lead.itemsize <= _ALWAYS_SENT or lead.numel() // width >= min(width, count // width))
+    require(count * lead.itemsize <= ALWAYS_SENT_BYTES or lead.numel() // width >= min(width, count // width))
     back = site.dim - lead.ndim
     return call.each(site, lambda tensor: tensor.ndim + back if any(tensor is other for other in cut) else None)
 

@@ -1,4 +1,8 @@
-"""What keeps a library from silently getting a wrapper wrong. Nothing here imports a library."""
+"""What keeps a library from silently getting a wrapper wrong. Nothing here imports a library or changes one.
+
+A library learns about a model by reading its attributes, so the wrapper answers by who asks. The Trainer is refused.
+A diffusers pipeline saves only the components whose class it knows, so it is told the class of the wrapped module.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
+
+from .. import _torch
 from .imports import ImportWatch
 
 
@@ -49,6 +56,27 @@ def _meet_diffusers() -> None:
     from .pipelines import save_wrapped_components
 
     ImportWatch("diffusers.pipelines.pipeline_utils", save_wrapped_components)
+
+
+def show_origin(wrapper: nn.Module) -> None:
+    """A pipeline's index names each component's library by its `__module__`, which cannot be a property."""
+    if hasattr(cls := _bare_class(wrapper), "save_pretrained"):
+        vars(wrapper)["__module__"] = cls.__module__
+
+
+def _bare_class(wrapper: nn.Module) -> type:
+    return type(_torch.uncompiled(vars(wrapper)[_torch.CHILDREN]["module"]))
+
+
+def _class_for_caller(wrapper: nn.Module) -> type:
+    can_be_saved = "diffusers" in sys.modules and "__module__" in vars(wrapper)
+    if can_be_saved and str(sys._getframe(1).f_globals.get("__name__")).startswith("diffusers.pipelines."):
+        return _bare_class(wrapper)
+    return type(wrapper)
+
+
+# The wrapper's `__class__`, which `isinstance` asks too. It can be assigned to, as any object's can.
+class_for_caller: Any = property(_class_for_caller, vars(object)["__class__"].__set__)
 
 
 def refuse_trainer() -> None:

@@ -12,6 +12,7 @@ from .. import _torch, once
 from ..errors import free_frames
 from ..findings import FindingLog
 from ..inputs import numbers_of
+from ..lanes import LaneThreads
 from ..lanes.randomness import RandomState
 from ..once.engine import Steps
 from ..once.outputs import Results
@@ -34,8 +35,10 @@ class RefusedError(Exception):
 class Unreplicated:
     """Runs one wrapper's calls once. `joins` has the ops that have needed all rows on one device."""
 
-    def __init__(self, weights: Weights, image: Image, findings: FindingLog) -> None:
-        self._weights, self._image, self._findings = weights, image, findings
+    def __init__(
+        self, weights: Weights, image: Image, findings: FindingLog, threads: LaneThreads | None = None
+    ) -> None:
+        self._weights, self._image, self._findings, self._threads = weights, image, findings, threads
         self._steps: Steps = {}
         self.joins: dict[str, None] = {}
 

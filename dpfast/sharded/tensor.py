@@ -137,11 +137,13 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, ...]:
         return tuple(shard.detach() for shard in tensor._store.shards(layout_of(tensor)))
 
 
-@interruptible
 def plain(tensor: Tensor, op: str = "full") -> Tensor:
     """A plain, differentiable tensor with the same values. A small view is copied, and its base stays sharded."""
-    if not isinstance(tensor, ShardedTensor):
-        return tensor
+    return _plain(tensor, op) if isinstance(tensor, ShardedTensor) else tensor
+
+
+@interruptible
+def _plain(tensor: ShardedTensor, op: str) -> Tensor:
     with _torch.no_subclass_function():
         values = None if tensor._filled else tensor._store.copy(layout_of(tensor), op)
         return alias(tensor, op) if values is None else _Copy.apply(tensor, (values,))

@@ -10,7 +10,8 @@ import warnings
 
 import torch
 
-_INTERNAL = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+PACKAGE, TORCH = os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep
+INTERNAL = (PACKAGE, TORCH)  # the folders whose lines are not the user's
 
 
 class DpfastWarning(UserWarning):
@@ -20,7 +21,7 @@ class DpfastWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in dpfast or torch the cause was found."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_INTERNAL):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(INTERNAL):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, DpfastWarning, stacklevel=level)
 

@@ -192,13 +192,15 @@ class FastDataParallel(TorchDataParallel[T]):
         self._history = History(self._options, self._findings)
         self._attributes = None
         self._nested = False
-        guard.meet_libraries()
+        guard.show_origin(self)
 
     def _replicate_for_data_parallel(self) -> FastDataParallel[T]:
         """Inside another wrapper's lane, the batch is split already and the weights are on that lane's device."""
         replica: Any = _torch.plain_replica(self)
         replica._nested = True
         return replica
+
+    __class__ = guard.class_for_caller
 
     @property
     def hf_device_map(self) -> Any:
@@ -285,9 +287,14 @@ def data_parallel(
     **options: Any,
 ) -> Any:
     """`torch.nn.parallel.data_parallel`, with `FastDataParallel`'s options. Each call sends the weights anew."""
+    return call_on(FastDataParallel(module, device_ids, output_device, dim, **options), inputs, module_kwargs)
+
+
+def call_on(wrapper: nn.Module, inputs: Any, module_kwargs: Mapping[str, Any] | None) -> Any:
+    """Calls `wrapper` on the arguments of `data_parallel`."""
     if not isinstance(inputs, tuple) or isinstance(inputs, nn.utils.rnn.PackedSequence):
         inputs = () if inputs is None else (inputs,)
-    return FastDataParallel(module, device_ids, output_device, dim, **options)(*inputs, **(module_kwargs or {}))
+    return wrapper(*inputs, **(module_kwargs or {}))
 
 
 def _placement(device_ids: Any, output_device: Any) -> tuple[tuple[torch.device, ...], torch.device]:

@@ -11,23 +11,20 @@ from typing import Any
 
 from torch import nn
 
-from .. import _torch, forks
-from ..errors import free_frames
+from .. import forks
 from ..findings import FindingLog
 from ..inputs import Arguments, Delivery, find_batch, row_costs, signature_of, with_rnn_axes
 from ..lanes import Modes
 from ..options import Options
-from ..outputs import CannotJoinError
 from ..plan import make_plan
 from ..replicas import ModuleSnapshot
 from ..replicas.bindings import Inert
 from ..runners import Runners
 from ..tree import DEFAULT
-from ..watch import Agreement, Doubt, Guard, Proof, Proofs, Stop, Unproven
+from ..watch import Doubt, Proof, Proofs, Stop
 from ..weights import Weights
 from . import failures, process
 from .balance import make_balance
-from .diagnosis import is_out_of_memory
 from .failures import recovering
 from .fitting import Fitter
 from .history import CallRecord, History
@@ -35,7 +32,6 @@ from .replicated import Replicated
 from .request import Request
 from .unreplicated import RefusedError, Unreplicated
 
-_MAX_TRIES = 8  # on replicas, in one call
 RECURSION = "forward calls the FastDataParallel that is running it. Call self, or a submodule."
 _under_way: contextvars.ContextVar[tuple[Pipeline, ...]] = contextvars.ContextVar("dpfast calls", default=())
 
@@ -53,7 +49,7 @@ class Pipeline:
         self._history = history or History(options, findings)
         self._proofs = Proofs()
         self._replicated = Replicated(self.runners, self._weights, self._balance, findings)
-        self._unreplicated = Unreplicated(self._weights, self._proofs.image, findings)
+        self._unreplicated = Unreplicated(self._weights, self._proofs.image, findings, self._replicated.schedule)
         self._fitter = Fitter(findings)
         self._inert: Inert = {}
         self._one_call = forks.lock()
@@ -150,40 +146,7 @@ class Pipeline:
         return proof
 
     def _on_replicas(self, request: Request, proof: Proof | None, record: CallRecord) -> Any:
-        """The output, unless `proof.stop` is set afterwards. A try that ends early leaves no trace."""
-        after: Unproven | None = None
-        agreement = Agreement()
-        for _ in range(_MAX_TRIES):
-            if proof is not None and proof.stop is not None:
-                return None
-            agreement.restart()
-            call = request.snapshot, request.arguments, request.plan, request.options
-            guard = Guard(proof, self._proofs.image, agreement, *call, request.is_turned, after)
-            try:
-                with record.route.during_call():
-                    return self._replicated.run(request, guard, record)
-            except Exception as error:
-                is_verdict = isinstance(error, (Stop, Unproven))
-                if (
-                    proof is None
-                    or not guard.can_undo
-                    or is_out_of_memory(error)
-                    or _torch.ends_recomputation(error)
-                    or (guard.is_exempt and not is_verdict)
-                ):
-                    raise
-                if isinstance(error, Unproven) or not (is_verdict or guard.has_watched):
-                    after = Unproven(error.watch, error.is_proven) if isinstance(error, Unproven) else Unproven()
-                else:
-                    proof.stop, record.lane_error = _stop_for(error), None if is_verdict else error
-                free_frames(error)
-                if is_verdict:  # the watch holds it in a cycle, and its frames lead to this call's arguments and output
-                    error.__traceback__ = error.__context__ = None
-            finally:
-                guard.undo()
-        assert proof is not None
-        proof.stop = proof.stop or Stop("forward takes another path each time that it runs")
-        return None
+        return self._replicated.run(request, proof, self._proofs.image, record)
 
     def _once(self, request: Request, proof: Proof, stop: Stop, record: CallRecord) -> Any:
         lane_error, record.lane_error = record.lane_error, None
@@ -228,12 +191,3 @@ class Pipeline:
 def _is_about_shards(error: BaseException, stop: Stop) -> bool:
     """Whether the whole batch may have failed for its size or its place. An error about its values is the user's."""
     return "batch size" in stop.reason or bool(re.search(r"size|shape|dimension|device", str(error), re.IGNORECASE))
-
-
-def _stop_for(error: Exception) -> Stop:
-    """With no traceback, since a proof lasts."""
-    if isinstance(error, Stop):
-        return Stop(error.reason, error.cause, error.other_axis)
-    if isinstance(error, CannotJoinError):
-        return Stop(str(error))
-    return Stop(f"on replicas it raises {type(error).__name__}{failures.line_of(error)}")

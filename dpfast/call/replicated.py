@@ -11,20 +11,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import _torch, plan
+from ..errors import free_frames
 from ..findings import FindingLog
 from ..inputs import Delivery, Shard, scatter_arguments
 from ..lanes import Failure, Job, LaneThreads
 from ..lanes.randomness import separate_streams
-from ..outputs import OutputJoiner, ShardOutput, TensorJoiner
+from ..links import Route
+from ..outputs import CannotJoinError, OutputJoiner, ShardOutput, TensorJoiner
+from ..pystate.image import Image
 from ..replicas import ReplicaKeeper, state
 from ..runners import EagerRunner, Runners, Task
-from ..watch import Guard, Stop, Unproven
+from ..watch import Agreement, Guard, Proof, Stop, Unproven
 from ..weights import LaneWeights, Weights
 from . import failures
 from .balance import Balance
+from .diagnosis import is_out_of_memory
 from .fitting import gauged
 from .history import CallRecord, Stopwatch, profiled
 from .request import Request
+
+_MAX_TRIES = 8  # in one call
 
 
 class Replicated:
@@ -34,12 +40,48 @@ class Replicated:
         self._runners, self._weights, self._balance, self._findings = runners, weights, balance, findings
         self.schedule = LaneThreads()
 
-    def run(self, request: Request, guard: Guard, record: CallRecord) -> Any:
+    def run(self, request: Request, proof: Proof | None, image: Image, record: CallRecord) -> Any:
+        """The output, unless `proof.stop` is set afterwards. A try that ends early leaves no trace."""
+        after: Unproven | None = None
+        agreement = Agreement()
+        for _ in range(_MAX_TRIES):
+            if proof is not None and proof.stop is not None:
+                return None
+            agreement.restart()
+            call = request.snapshot, request.arguments, request.plan, request.options
+            guard = Guard(proof, image, agreement, *call, request.is_turned, after)
+            try:
+                with record.route.during_call():
+                    return self._try(request, guard, record)
+            except Exception as error:
+                is_verdict = isinstance(error, (Stop, Unproven))
+                if (
+                    proof is None
+                    or not guard.can_undo
+                    or is_out_of_memory(error)
+                    or _torch.ends_recomputation(error)
+                    or (guard.is_exempt and not is_verdict)
+                ):
+                    raise
+                if isinstance(error, Unproven) or not (is_verdict or guard.has_watched):
+                    after = Unproven(error.watch, error.is_proven) if isinstance(error, Unproven) else Unproven()
+                else:
+                    proof.stop, record.lane_error = _stop_for(error), None if is_verdict else error
+                free_frames(error)
+                if is_verdict:  # the watch holds it in a cycle, and its frames lead to this call's arguments and output
+                    error.__traceback__ = error.__context__ = None
+            finally:
+                guard.undo()
+        assert proof is not None
+        proof.stop = proof.stop or Stop("forward takes another path each time that it runs")
+        return None
+
+    def _try(self, request: Request, guard: Guard, record: CallRecord) -> Any:
         snapshot, arguments, plan, route = request.snapshot, request.arguments, request.plan, record.route
         task = gauged(Task(snapshot, request.method, arguments, plan, route, guard))
         runner = self._runners.choose(task, request.modes, request.options)
         with record.phase("scatter"):
-            shards = scatter_arguments(arguments, plan, route)
+            shards = self._scatter(request, route)
         with record.phase("weights"):
             weights = self._weights.prepare(snapshot, plan.lanes, route, record.gradients_arrived)
         with record.phase("forward"):
@@ -62,6 +104,9 @@ class Replicated:
             for replicas in runner.replicas.values():  # micro-batches hold these lists until backward
                 replicas.clear()
         return output
+
+    def _scatter(self, request: Request, route: Route) -> list[Shard]:
+        return scatter_arguments(request.arguments, request.plan, route)
 
     def _run_lanes(self, request: Request, runner: EagerRunner, jobs: LaneJobs) -> list[ShardOutput]:
         options, modes, plan = request.options, request.modes, request.plan
@@ -99,6 +144,15 @@ class Replicated:
                 raise Stop("the lanes assign different values to the module's attributes")
             found = agreed
         return functools.partial(_keep, request, guard, runner, weights, found, record)
+
+
+def _stop_for(error: Exception) -> Stop:
+    """With no traceback, since a proof lasts."""
+    if isinstance(error, Stop):
+        return Stop(error.reason, error.cause, error.other_axis)
+    if isinstance(error, CannotJoinError):
+        return Stop(str(error))
+    return Stop(f"on replicas it raises {type(error).__name__}{failures.line_of(error)}")
 
 
 def _keep(

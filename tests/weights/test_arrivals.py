@@ -13,8 +13,7 @@ from torch import nn
 from dpfast import current_lane
 from dpfast._torch import stream_uses
 from dpfast.links import streams
-from dpfast.replicas import gates
-from dpfast.weights import buckets
+from dpfast.weights import broadcast, buckets
 from tests import vgpu
 from tests.oracle import HOME, Function, assert_same_step, linear, mlp, pair, randn, wrap
 
@@ -82,7 +81,7 @@ def test_nor_in_a_call_that_runs_once(read):
 @pytest.mark.parametrize("read", READS)
 @pytest.mark.usefixtures("python_lanes")
 def test_without_its_wait_each_way_is_a_race(monkeypatch, read):
-    monkeypatch.setattr(gates.WeightEvents, "wait_for", lambda *_: None)
+    monkeypatch.setattr(broadcast.WeightEvents, "wait_for", lambda *_: None)
     with vgpu.trace(expect_races=True) as trace:
         three_steps(read)
     assert trace.races
@@ -166,7 +165,7 @@ def test_a_stream_that_is_first_used_in_a_late_call(fork, when):
 
 @pytest.mark.parametrize(("fork", "when"), CASES)
 def test_without_its_wait_each_stream_is_in_a_race(monkeypatch, fork, when):
-    monkeypatch.setattr(gates.WeightEvents, "on_stream_use", lambda _: None)
+    monkeypatch.setattr(broadcast.WeightEvents, "on_stream_use", lambda _: None)
     with vgpu.trace(expect_races=True) as trace:
         late_fork(fork, when)
     assert trace.races
@@ -211,7 +210,7 @@ def test_dpfasts_own_streams_do_not_end_the_overlap(monkeypatch, backend, option
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(5):
         if step == 4:
-            monkeypatch.setattr(gates.WeightEvents, "on_stream_use", uses.append)
+            monkeypatch.setattr(broadcast.WeightEvents, "on_stream_use", uses.append)
         model(randn(4, 4)).sum().backward()
         optimizer.step()
     torch.cuda.current_stream()  # nobody listens between calls

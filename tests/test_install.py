@@ -1,4 +1,4 @@
-"""Install from a wheel, an sdist and a git URL, with and without nvcc, and train outside the checkout."""
+"""Install from a wheel, an sdist and a git URL, with and without nvcc, and run the tutorial outside the checkout."""
 
 import os
 import re
@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from tests import machine
+from tests.test_docs import code
 
 ROOT = Path(__file__).parents[1]
 NVCC = shutil.which("nvcc", path=os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"]))
@@ -113,7 +114,12 @@ def install(requirement, directory, **variables):
 
 
 def trains_with_extension(python, directory):
-    return {"True": True, "False": False}[run(python, "-c", TRAIN, cwd=directory).stdout.strip()]
+    """The tutorial, which asserts its own results, shares the process, since importing torch takes longer than both."""
+    script = directory / "train.py"
+    script.write_text(code(ROOT / "docs/tutorial.md") + TRAIN, encoding="utf-8")
+    *_, accuracy, has_extension = run(python, script, cwd=directory).stdout.splitlines()
+    assert accuracy.startswith("accuracy: ")
+    return {"True": True, "False": False}[has_extension]
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +153,11 @@ def compiled_wheel(sdist, tmp_path_factory):
     return build_wheel(sdist, tmp_path_factory.mktemp("wheel"), NVCC_APPEND_FLAGS="-Xptxas=-v")
 
 
+@pytest.fixture(scope="module")
+def installed_wheel(compiled_wheel, tmp_path_factory):
+    return install(compiled_wheel[0], tmp_path_factory.mktemp("installed"))
+
+
 def test_the_sdist_holds_every_kernel_source(sdist):
     with tarfile.open(sdist) as archive:
         shipped = {Path(name).name for name in archive.getnames() if "/csrc/" in name}
@@ -156,33 +167,30 @@ def test_the_sdist_holds_every_kernel_source(sdist):
 @needs_nvcc
 def test_nvcc_builds_every_major_architecture_without_spills(compiled_wheel, tmp_path):
     _, log = compiled_wheel
-    majors = {int(code) // 10 for code in re.findall(r"sm_(\d+)", run(NVCC, "--list-gpu-code", cwd=tmp_path).stdout)}
+    majors = {int(sm) // 10 for sm in re.findall(r"sm_(\d+)", run(NVCC, "--list-gpu-code", cwd=tmp_path).stdout)}
     for kernel in ("copy_runs", "copy_strided", "sum_sources", "hash_pieces"):
-        assert {
-            int(code) // 10 for code in re.findall(rf"entry function '\w*{kernel}\w*' for 'sm_(\d+)", log)
-        } == majors
+        assert {int(sm) // 10 for sm in re.findall(rf"entry function '\w*{kernel}\w*' for 'sm_(\d+)", log)} == majors
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {"0"}
 
 
 @needs_nvcc
-def test_wheel_with_nvcc(compiled_wheel, tmp_path):
+def test_wheel_with_nvcc(compiled_wheel, installed_wheel, tmp_path):
     wheel, _ = compiled_wheel
     with zipfile.ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if ".dist-info/" not in name]
         assert {name.split("/")[0] for name in names} == {"dpfast"}
         assert "dpfast/py.typed" in names
         assert not [name for name in names if b"vgpu" in archive.read(name)]
-    python = install(wheel, tmp_path)
-    assert trains_with_extension(python, tmp_path)
+    assert trains_with_extension(installed_wheel, tmp_path)
     if machine.KIND == "virtual":
-        outcome = run(python, "-c", FALL_BACK, ROOT, cwd=tmp_path).stdout
+        outcome = run(installed_wheel, "-c", FALL_BACK, ROOT, cwd=tmp_path).stdout
         assert outcome.startswith("1 torch (not cuda: its self-check failed on cuda:0 (RuntimeError: CUDA error")
 
 
 @needs_nvcc
 @pytest.mark.cuda
-def test_a_wheel_builds_its_followers_and_trains_alike_with_no_compiler(compiled_wheel, tmp_path):
-    python, cache = install(compiled_wheel[0], tmp_path), {"TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")}
+def test_a_wheel_builds_its_followers_and_trains_alike_with_no_compiler(installed_wheel, tmp_path):
+    python, cache = installed_wheel, {"TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")}
     weights, without = run(python, "-c", FOLLOW, ROOT, cwd=tmp_path, CXX="absent", **cache).stdout.splitlines()
     assert re.match(r"0 .*no followers.*did not build.*Install a C\+\+ compiler", without)
     assert run(python, "-c", FOLLOW, ROOT, cwd=tmp_path, **cache).stdout.splitlines() == [weights, "3 []"]

@@ -11,7 +11,7 @@ from .links.transfer import gather, scatter
 from .optimizer import ShardedOptimizer
 from .plan import Lane, current_lane
 from .report import Report
-from .scripts import patch
+from .scripts.patch import patch
 from .sharded import ShardedTensor, map_shards
 from .wrapper import FastDataParallel, data_parallel
 

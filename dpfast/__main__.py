@@ -12,11 +12,12 @@ from typing import NoReturn
 
 from . import __version__
 from .checking.doctor import examine
-from .scripts import Patch, typed
-from .scripts.audit import audit, audit_here
+from .scripts.check import check, check_here
+from .scripts.options import OPTION, parse_options, rejoin_options
+from .scripts.patch import Patch
 from .scripts.program import Program, UsageError
-from .scripts.summary import run
-from .scripts.supervisor import supervise
+from .scripts.run import run
+from .scripts.sandbox.supervisor import supervise
 
 _COMMANDS = {
     "run": "run a script with dpfast in place of nn.DataParallel",
@@ -43,7 +44,7 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = Fal
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument(
-            typed.FLAG,
+            OPTION,
             action="append",
             default=[],
             metavar="NAME=VALUE",
@@ -63,7 +64,7 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = Fal
         help="batchnorm: it is no difference that BatchNorm takes its statistics from each GPU's rows",
     )
     commands.add_parser("doctor", help="show the devices, their links and the kernels, and try a split")
-    given = parser.parse_args(typed.mend(argv))
+    given = parser.parse_args(rejoin_options(argv))
     if given.command == "doctor":
         return _doctor()
     fail = commands.choices[given.command].error
@@ -72,12 +73,12 @@ def main(argv: Sequence[str], undo: contextlib.ExitStack, supervised: bool = Fal
         fail("Give a script, or -m and a module.")
     try:
         program = Program(words[0], words[1:], given.is_module)
-        undo.enter_context(Patch(typed.read(given.option, checking=given.command == "check")))
+        undo.enter_context(Patch(parse_options(given.option, checking=given.command == "check")))
     except (TypeError, ValueError) as error:
         fail(str(error))
     if given.command == "check":
-        work = functools.partial(audit, program, given.allow, undo)
-        return supervise(work, argv, given.trust_programs) if supervised else audit_here(program, given.allow)
+        work = functools.partial(check, program, given.allow, undo)
+        return supervise(work, argv, given.trust_programs) if supervised else check_here(program, given.allow)
     try:
         return run(program, undo)
     except UsageError as error:

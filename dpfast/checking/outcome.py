@@ -1,6 +1,7 @@
-"""One run's outputs, gradients and state, and the first of them that differs from another run's.
+"""What one run gave, and how far it lies from another run's.
 
-What a run gave, as tensors on the CPU, and how far two of those may lie apart.
+Outputs, gradients and state become tensors on the CPU, by name. Each gap is measured against that tensor's own scale,
+and is rounding if it is within the limit of the least precise dtype that the module computes in.
 """
 
 from __future__ import annotations
@@ -24,6 +25,12 @@ from ..tree import Kind, Node, Path
 
 # Of the largest value. Another cut changes the order of sums and the choice of kernels; a wrong row changes far more.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_SUBJECTS = {
+    "output": "{}",
+    "state": "After the call, {}",
+    "gradient": "The gradient of {}",
+    "loss gradient": "The gradient that the script's loss gives {}",
+}
 OUTPUT = Path("output")
 
 
@@ -44,13 +51,13 @@ class Tolerance:
         return max(_TOLERANCES.get(own, 1e-1) for own in {dtype.to_real(), *self._dtypes})
 
 
-def gap(got: Tensor, wanted: Tensor) -> float:
+def _gap(got: Tensor, wanted: Tensor) -> float:
     same = (got == wanted) | (got.isnan() & wanted.isnan())
     gaps = torch.where(same, 0, (wide(got) - wide(wanted)).abs().nan_to_num(float("inf")))
     return float(gaps.max()) if gaps.numel() else 0.0
 
 
-def largest(tensor: Tensor) -> float:
+def _largest(tensor: Tensor) -> float:
     return float(wide(tensor).abs().nan_to_num(0, 0).max()) if tensor.numel() else 0.0
 
 
@@ -66,7 +73,7 @@ def on_cpu(tensor: Tensor) -> Tensor:
     return (tensor.clone() if tensor.device == CPU else place(tensor, CPU, Route())).to_dense()
 
 
-def as_tensor(leaf: Any) -> Tensor | None:
+def _as_tensor(leaf: Any) -> Tensor | None:
     """Any leaf that can be compared. A string becomes a checksum."""
     if isinstance(leaf, (Tensor, PackedSequence)):
         return sharded.plain(leaf if isinstance(leaf, Tensor) else leaf.data)
@@ -80,7 +87,7 @@ def as_tensor(leaf: Any) -> Tensor | None:
         if leaf.dtype.kind in "biufc":
             return torch.tensor(leaf.copy(), device=CPU)
         if leaf.dtype.kind == "U":
-            return torch.tensor([as_tensor(str(text)) for text in leaf.flat], device=CPU).view(leaf.shape)
+            return torch.tensor([_as_tensor(str(text)) for text in leaf.flat], device=CPU).view(leaf.shape)
     return None
 
 
@@ -92,9 +99,9 @@ def named_outputs(output: Any, expected: Mapping[str, Tensor] | None, root: Path
     def visit(value: Any, path: Path, is_entry: bool) -> None:
         wanted = expected.get(path.text) if expected else None
         is_number = wanted is not None and wanted.numel() == 1
-        tensor = None if type(value) is Node else as_tensor(value)
+        tensor = None if type(value) is Node else _as_tensor(value)
         if type(value) is Node and is_number and not is_entry and value.kind is Kind.SEQUENCE:
-            by_lane = [as_tensor(child) for child in value.children]
+            by_lane = [_as_tensor(child) for child in value.children]
             tensor = torch.stack(by_lane) if all(own is not None and not own.ndim for own in by_lane) else None  # type: ignore[arg-type]
         if tensor is not None:
             is_by_lane = is_number and tensor.ndim and tensor.numel() == len(tensor) and tensor.shape != wanted.shape  # type: ignore[union-attr]
@@ -119,14 +126,6 @@ def _nearest(by_lane: Tensor, wanted: Tensor) -> Tensor:
         extreme = min(by_lane.max(), by_lane.min(), key=miss)
         best = extreme if miss(extreme) < 1e-3 * miss(best) else best
     return best.reshape(wanted.shape)
-
-
-_SUBJECTS = {
-    "output": "{}",
-    "state": "After the call, {}",
-    "gradient": "The gradient of {}",
-    "loss gradient": "The gradient that the script's loss gives {}",
-}
 
 
 @dataclasses.dataclass
@@ -161,7 +160,7 @@ def differences(actual: Outcome, expected: Outcome, tolerance: Tolerance) -> Ite
         yield Difference("error", "", math.inf, actual.error)
         return
     for name, wanted in expected.outputs.items():
-        yield _compare("output", name, actual.outputs.get(name), wanted, largest(wanted), tolerance)
+        yield _compare("output", name, actual.outputs.get(name), wanted, _largest(wanted), tolerance)
     for name in sorted(actual.outputs.keys() - expected.outputs.keys()):
         yield Difference("output", name, math.inf, f"{name} is there, but not on one device.")
     for name in {**expected.state, **actual.state}:
@@ -178,10 +177,10 @@ def _gradients(
     kind: str, actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: Tolerance
 ) -> Iterator[Difference]:
     """One that is rounding noise in both, as a bias before BatchNorm has, is judged by the others' scale."""
-    greatest = max(map(largest, expected.values()), default=0.0)
+    greatest = max(map(_largest, expected.values()), default=0.0)
     for name, wanted in expected.items():
         floor = max(1e-3, 3 * tolerance.of(wanted.dtype)) * greatest
-        yield _compare(kind, name, actual.get(name), wanted, max(largest(wanted), floor), tolerance)
+        yield _compare(kind, name, actual.get(name), wanted, max(_largest(wanted), floor), tolerance)
 
 
 def _owner(name: str) -> str:
@@ -191,10 +190,10 @@ def _owner(name: str) -> str:
 def _state_scale(name: str, wanted: Tensor, earlier: Tensor | None, expected: Outcome, tolerance: Tolerance) -> float:
     """The size of the update, since a slow average hides a wrong one in its value, but no less than rounding needs."""
     if earlier is None or earlier.shape != wanted.shape or not wanted.is_floating_point():
-        return largest(wanted)
+        return _largest(wanted)
     beside = [own for other, own in expected.state.items() if _owner(other) == _owner(name) and own.is_floating_point()]
-    rounding = 2 * torch.finfo(wanted.dtype).eps * largest(wanted) / tolerance.of(wanted.dtype)
-    return max(largest(wide(wanted) - wide(earlier)), 1e-2 * max(map(largest, beside), default=0.0), rounding)
+    rounding = 2 * torch.finfo(wanted.dtype).eps * _largest(wanted) / tolerance.of(wanted.dtype)
+    return max(_largest(wide(wanted) - wide(earlier)), 1e-2 * max(map(_largest, beside), default=0.0), rounding)
 
 
 def _compare(
@@ -205,7 +204,7 @@ def _compare(
         found = "is missing" if got is None else f"has shape {list(got.shape)}"
         words = f"{subject} {found}, but on one device it has shape {list(wanted.shape)}."
         return Difference(kind, name, math.inf, words)
-    size = gap(got, wanted) / max(scale, 1e-300)
+    size = _gap(got, wanted) / max(scale, 1e-300)
     if size <= tolerance.of(wanted.dtype):
         return Difference(kind, name, size, None)
     measure = f" by {size:.2g} of its {'update' if kind == 'state' else 'largest value'}"

@@ -57,7 +57,7 @@ class Invocation(NamedTuple):
     excused: Collection[str] = ()  # outputs whose entries mean nothing until the caller has combined them
 
 
-class Manner(NamedTuple):
+class Setup(NamedTuple):
     """How a trial treats the module."""
 
     owns_process: bool = False  # so it may borrow the weights' memory, and reset the allocator's peaks
@@ -70,15 +70,13 @@ class Manner(NamedTuple):
 class Trial:
     """Runs one call again and again. `expected` is one device's outcome."""
 
-    def __init__(self, module: nn.Module, options: Options, call: Invocation, manner: Manner) -> None:
-        self.module, self.options, self.call, self.manner = module, options, call, manner
+    def __init__(self, module: nn.Module, options: Options, call: Invocation, setup: Setup) -> None:
+        self.module, self.options, self.call, self.setup = module, options, call, setup
         self.snapshot = ModuleSnapshot(module, options.home)
         self.tolerance = (
-            Tolerance([manner.rounding])
-            if manner.rounding
-            else Tolerance.of_weights(self.snapshot.tensors, options.home)
+            Tolerance([setup.rounding]) if setup.rounding else Tolerance.of_weights(self.snapshot.tensors, options.home)
         )
-        self.has_batchnorm = not manner.freezes_batchnorm and any(map(_pools_rows, module.modules()))
+        self.has_batchnorm = not setup.freezes_batchnorm and any(map(_pools_rows, module.modules()))
         members = [*call.args, *call.kwargs.values(), *(v for m in module.modules() for v in vars(m).values())]
         self.draws = any(isinstance(value, torch.Generator) for value in members) or any(
             isinstance(layer, _torch.Dropout) and layer.training and layer.p for layer in module.modules()
@@ -87,17 +85,17 @@ class Trial:
         try:
             self._find_expected()
         except Exception as error:
-            if not is_out_of_memory(error) or self.manner.is_spread or len(set(options.devices)) < 2:
+            if not is_out_of_memory(error) or self.setup.is_spread or len(set(options.devices)) < 2:
                 raise
             free_frames(error)
         else:
             return
         gc.collect()
-        self.manner = manner._replace(is_spread=True)
+        self.setup = setup._replace(is_spread=True)
         self._find_expected()
 
-    def varied(self, **manner: Any) -> Trial:
-        return Trial(self.module, self.options, self.call, self.manner._replace(**manner))
+    def varied(self, **setup: Any) -> Trial:
+        return Trial(self.module, self.options, self.call, self.setup._replace(**setup))
 
     def run(self, way: Way) -> Outcome:
         with self._random_state_kept():
@@ -140,8 +138,8 @@ class Trial:
         """With no `way`, as one device."""
         outcome, findings = Outcome(), FindingLog(quiet=True)
         history = History(self.options, findings)
-        split = self._split(ONCE if way is None and self.manner.is_spread else way, history)
-        with self._settings(outcome), ModuleCopy(self.snapshot, self.manner.owns_process) as copy:
+        split = self._split(ONCE if way is None and self.setup.is_spread else way, history)
+        with self._settings(outcome), ModuleCopy(self.snapshot, self.setup.owns_process) as copy:
             self._prepare(copy.module)
             try:
                 self._step(copy, functools.partial(self._forward, copy, split), outcome, way is None)
@@ -202,9 +200,9 @@ class Trial:
             if isinstance(layer, nn.RNNBase):  # cuDNN has no backward in eval mode, and keeps its own dropout state
                 layer.training, layer.dropout = True, 0.0
             elif isinstance(layer, _torch.BatchNorm):
-                if self.manner.freezes_batchnorm:
+                if self.setup.freezes_batchnorm:
                     _freeze(layer, self.options.home)
-            elif isinstance(layer, _torch.Dropout) or self.manner.evaluates:
+            elif isinstance(layer, _torch.Dropout) or self.setup.evaluates:
                 layer.training = layer.training and not self.draws
 
     def _noise(self) -> contextlib.AbstractContextManager[Any]:
@@ -212,7 +210,7 @@ class Trial:
 
     @contextlib.contextmanager
     def _settings(self, outcome: Outcome) -> Iterator[None]:
-        gpus = [device for device in self.options.devices if device.type == "cuda" and self.manner.owns_process]
+        gpus = [device for device in self.options.devices if device.type == "cuda" and self.setup.owns_process]
         for device in gpus:
             torch.cuda.reset_peak_memory_stats(device)
         with contextlib.ExitStack() as stack:
@@ -221,7 +219,7 @@ class Trial:
             stack.enter_context(torch.set_grad_enabled(self.call.has_gradients))
             stack.enter_context(warnings.catch_warnings())
             # In a script, the real call gives the module's own warnings. Ours are of a wrapper inside the module.
-            warnings.simplefilter("ignore", Warning if self.manner.owns_process else DpfastWarning)
+            warnings.simplefilter("ignore", Warning if self.setup.owns_process else DpfastWarning)
             if self.snapshot.compiled:  # each run has new modules, and would compile anew
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield

@@ -11,8 +11,8 @@ from .. import _torch
 from ..findings import Finding
 from ..options import Options
 from ..wrapper import FastDataParallel
-from .comparison import Comparison, compare, find_mend
-from .trial import Invocation, Manner, Trial
+from .comparison import Comparison, compare, find_fix
+from .trial import Invocation, Setup, Trial
 
 _CALMED = Finding(
     "Dropout was turned off for this check, and other random draws were held constant.",
@@ -60,19 +60,19 @@ def check(model: nn.Module, /, *args: Any, **kwargs: Any) -> Check:
         raise TypeError(f"model must be a FastDataParallel, not a {type(model).__name__}. Wrap it first.")
     if len((options := options_of(model)).devices) < 2:
         return Check(True, 0.0, model.report().findings)
-    found = compare(Trial(model.module, options, Invocation("forward", args, kwargs), Manner()), {})
+    found = compare(Trial(model.module, options, Invocation("forward", args, kwargs), Setup()), {})
     if not found.faults:
         return Check(True, found.size, notes_on(found) + found.outcome.warnings)
     seen = found.faults[0].words
     if not found.is_repeatable:
         return Check(False, found.size, [Finding(f"{seen} {UNREPEATABLE.seen}", UNREPEATABLE.fix)])
-    if (mend := find_mend(found.trial, {})) is None:
+    if (fix := find_fix(found.trial, {})) is None:
         return Check(False, found.size, [Finding(str(seen), "No option closes the gap."), *notes_on(found)])
-    causes = [f"Replicas differ because {reason}." for reason in mend.outcome.ran_once if "whole_batch" not in reason]
-    causes += ["BatchNorm takes its statistics from each lane's rows."] * ("sync_batchnorm" in mend.options)
-    fix = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in mend.options.items())
-    finding = Finding(" ".join([str(seen), *causes]), f"Pass {fix}.")
-    return Check(False, found.size, [finding, *notes_on(found)], mend.options)
+    causes = [f"Replicas differ because {reason}." for reason in fix.outcome.ran_once if "whole_batch" not in reason]
+    causes += ["BatchNorm takes its statistics from each lane's rows."] * ("sync_batchnorm" in fix.options)
+    keywords = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in fix.options.items())
+    finding = Finding(" ".join([str(seen), *causes]), f"Pass {keywords}.")
+    return Check(False, found.size, [finding, *notes_on(found)], fix.options)
 
 
 def options_of(model: FastDataParallel[Any]) -> Options:
@@ -84,4 +84,4 @@ def options_of(model: FastDataParallel[Any]) -> Options:
 
 
 def notes_on(found: Comparison) -> list[Finding]:
-    return [_EVALUATED] if found.trial.manner.evaluates else [_CALMED] * found.trial.draws
+    return [_EVALUATED] if found.trial.setup.evaluates else [_CALMED] * found.trial.draws

@@ -44,7 +44,7 @@ class LaneModel(nn.Module):
         if kwargs.get(_ITEMS) is not None:
             kwargs[_ITEMS] = losses.Items.of(torch.as_tensor(kwargs[_ITEMS], device=lane.device), exact)
         with exact.checking():
-            return losses.itemised(self._filling(*args, **kwargs), lane.size, exact)
+            return losses.split_losses(self._filling(*args, **kwargs), lane.size, exact)
 
     def _filling(self, /, *args: Any, **kwargs: Any) -> Any:
         """sentence-transformers' models add to their argument. As outputs, those entries keep the call on replicas."""
@@ -75,7 +75,7 @@ def wrap_labelled(model: nn.Module, label_names: Collection[str], options: Mappi
 
 
 def call_labelled(wrapper: FastDataParallel[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    output = losses.settled(wrapper(*args, **kwargs))
+    output = losses.join_losses(wrapper(*args, **kwargs))
     if type(output) is _Filled:
         args[0].update(output.features)
         return output.output

@@ -6,19 +6,22 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .. import devices
+from .. import devices, once, watch
 from ..errors import warn
+from ..once.spread import is_spread
+from ..plan import active_lane
 from ..report import Report
 from ..wrapper import FastDataParallel
 from .guard import require_members
-from .lightning_log import LaneLog
 from .submodules import SplitSubmodules, rows_of
+
+_REDUCTIONS: dict[Any, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
 
 class LightningStrategy:
@@ -43,7 +46,7 @@ class LightningStrategy:
         require_members(self, ("_layer_sync",), "lightning")
         self._options = options
         self._parts: SplitSubmodules | None = None
-        self._log: LaneLog | None = None
+        self._log: _LaneLog | None = None
         self._reports: dict[str, Report] = {}
         self._rows: int | None = None
         self._is_splitting = self._has_warned = False
@@ -77,7 +80,7 @@ class LightningStrategy:
         synced = {} if self._layer_sync is None else {"sync_batchnorm": True}  # Trainer(sync_batchnorm=True)
         options = self._options | synced | {"device_ids": self.parallel_devices}
         self._parts = SplitSubmodules(self.lightning_module, options)
-        self._log = LaneLog(self.lightning_module)
+        self._log = _LaneLog(self.lightning_module)
 
     def teardown(self) -> None:
         self._reports, self._parts, self._log = self.report(), None, None  # the lanes' copies go with the wrappers
@@ -135,3 +138,47 @@ def _with_base(cls: type, package: str) -> type:
     """Lightning is published twice, and each Trainer takes only its own package's strategies."""
     base = importlib.import_module(f"{package}.strategies").ParallelStrategy
     return cls if issubclass(cls, base) else type(cls.__name__, (cls, base), {"__module__": cls.__module__})
+
+
+class _LaneLog:
+    """Stands in for `module.log` during each step. A forward that logs runs once, and so logs one device's values.
+
+    Where it keeps its replicas all the same, what they log is pooled, and logged at the end of the step.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._entries: dict[str, list[tuple[int, Any, tuple[Any, ...], dict[str, Any]]]] = {}
+
+    def __call__(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        lane = active_lane()
+        if lane is None or once.running() is not None:
+            self._log(name, value.full() if is_spread(value) else value, *args, **kwargs)
+            return
+        watch.require_whole_batch("forward calls self.log")
+        if isinstance(value, nn.Module):
+            raise TypeError(f"forward logs the metric {name!r}, of which each lane has a copy. Log it in the step.")
+        self._entries.setdefault(name, []).append((lane.size, value, args, kwargs))
+
+    def __enter__(self) -> None:
+        self._log, self._own = self._module.log, vars(self._module).get("log")
+        vars(self._module)["log"] = self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        del vars(self._module)["log"]
+        if self._own is not None:
+            vars(self._module)["log"] = self._own
+        logged, self._entries = self._entries, {}
+        if error is None:
+            for name, entries in logged.items():
+                self._log_once(name, *zip(*entries, strict=True))
+
+    def _log_once(self, name: str, rows: Any, values: Any, args: Any, kwargs: Any) -> None:
+        numbers = torch.stack([torch.as_tensor(v).detach().to(self._module.device).float().squeeze() for v in values])
+        how = kwargs[0].get("reduce_fx", "mean")
+        if reduce := _REDUCTIONS.get(getattr(how, "__name__", how)):
+            total = reduce(numbers)
+        else:
+            total = (numbers * numbers.new_tensor(rows)).sum() / sum(rows)
+        sizes = [own["batch_size"] for own in kwargs if own.get("batch_size")]
+        self._log(name, total, *args[0], **kwargs[0] | ({"batch_size": sum(sizes)} if sizes else {}))

@@ -70,7 +70,7 @@ class _LossParts:
     counts: tuple[_Count | None, ...]
 
 
-class _Followed(Tensor):
+class _Tracked(Tensor):
     exact: Exact
     guarded: _Count | None = None  # for a count of labels that has been kept from zero
 
@@ -92,7 +92,7 @@ class _Followed(Tensor):
         name = getattr(func, "__name__", "").strip("_")
         operands = [tensor for value in (*args, *kwargs.values()) for tensor in _tensors(value)]
         kinds = set(map(type, operands))
-        exact = next((operand.exact for operand in operands if isinstance(operand, _Followed)), None)
+        exact = next((operand.exact for operand in operands if isinstance(operand, _Tracked)), None)
         with _torch.no_subclass_function():
             if exact is None or func in torch.overrides.get_default_nowrap_functions():
                 return func(*args, **kwargs)
@@ -120,15 +120,15 @@ class _Followed(Tensor):
             return followed
 
 
-class Labels(_Followed):
+class Labels(_Tracked):
     """Labels, and what is computed from them without the model's weights."""
 
 
-class Items(_Followed):
+class Items(_Tracked):
     """`num_items_in_batch`, which counts the labels of all lanes. What is divided by it is added up."""
 
 
-class _Loss(_Followed):
+class _Loss(_Tracked):
     """A number that is linear in some terms. To the watch each term is a mean over rows, and so must the rest be."""
 
     slopes: dict[_Term, Any] = {}
@@ -144,7 +144,7 @@ class _Loss(_Followed):
                 self.exact.refuse("an autograd Function computes a mean over the labels")
 
 
-def itemised(output: Any, rows: int, exact: Exact) -> Any:
+def split_losses(output: Any, rows: int, exact: Exact) -> Any:
     """In a lane: `output` with plain tensors, and with totals and counts in place of each loss that has terms."""
 
     def change(value: Any) -> Any:
@@ -156,13 +156,13 @@ def itemised(output: Any, rows: int, exact: Exact) -> Any:
             slopes = value.slopes
         exact.settle(value, has_counts=bool(slopes))
         with _torch.no_subclass_function():
-            plain = value.as_subclass(Tensor) if isinstance(value, _Followed) else value
+            plain = value.as_subclass(Tensor) if isinstance(value, _Tracked) else value
         return _parts(exact, plain, slopes, rows) if slopes else plain
 
     return _replaced(tree.opened(output, "The output"), change, {})
 
 
-def settled(output: Any) -> Any:
+def join_losses(output: Any) -> Any:
     """After the gather: `output` with the losses of the whole batch in place of their parts."""
 
     def change(value: Any) -> Any:
@@ -245,7 +245,7 @@ def _is_quotient(total: Any, count: Any = None, *others: Any) -> bool:
     return total.is_floating_point()
 
 
-def _quotient(exact: Exact, in_place: bool, total: Tensor, count: _Followed) -> Tensor:
+def _quotient(exact: Exact, in_place: bool, total: Tensor, count: _Tracked) -> Tensor:
     if not (exact.is_sum(total) and (type(count) is Items or count.guarded or exact.is_sum(count))):
         exact.refuse("a number that is no sum over the rows is divided by a count, or by a number from the labels")
     with exact.unfollowed():

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer on several lanes, with the losses and gradients of one device.
+"""The Hugging Face Trainer, and trl's subclasses of it, on several lanes with the losses and gradients of one device.
 
 The Trainer's own arithmetic for several GPUs is right only for full batches of some models. So it is shown one device
 with a large batch, and a model that returns that batch's loss.
@@ -7,8 +7,10 @@ with a large batch, and a model that returns that batch's loss.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,11 @@ from torch import nn
 
 from ..errors import warn
 from ..inputs import signature_of
+from ..report import Report
+from ..wrapper import TorchDataParallel
 from .guard import UnknownReleaseError, is_before, require_members
-from .labelled import wrap_labelled
+from .labelled import call_labelled, wrap_labelled
 from .redirect import Redirect, redirected
-from .trainer_model import TrainerModel
 
 _GENERATORS = "rng_state_lanes.pth"
 _LOWEST = "4.36"  # the first release of transformers that has all of these
@@ -61,56 +64,42 @@ def use_in_trainer(trainer: Any, **options: Any) -> None:
         trainer._load_rng_state = functools.partial(_load_generators, trainer._load_rng_state, gpus)
 
 
-def take_over(library: Any, options_of: Callable[[Any], dict[str, Any]]) -> dict[type, Callable[..., None]]:
-    """For a patch: a constructor for `library.Trainer` that ends with `use_in_trainer`."""
-    return {library.Trainer: starting(library.Trainer.__init__, options_of)}
-
-
-def starting(
-    construct: Callable[..., None],
-    options_of: Callable[[Any], dict[str, Any]],
-    adapt: Callable[..., None] | None = None,
-) -> Callable[..., None]:
-    """A constructor that starts dpfast where the Trainer would use `nn.DataParallel`.
-
-    If several of one trainer's constructors are such, the outermost does it, through `adapt` if it has one, and the
-    others go on as if there were one GPU.
-    """
-
-    @functools.wraps(construct)
-    def constructor(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        is_outermost = _PENDING not in vars(trainer)
-        pending = vars(trainer).setdefault(_PENDING, {})
-        try:
-            construct(trainer, *args, **kwargs)
-            if not pending:
-                require_members(trainer.args, ("_n_gpu",), "transformers")
-                pending["gpus"] = trainer.args.n_gpu
-                trainer.args._n_gpu = min(trainer.args.n_gpu, 1)
-        finally:
-            if is_outermost and vars(trainer).pop(_PENDING):
-                trainer.args._n_gpu = pending["gpus"]
-        if is_outermost and _obstacle(trainer) is None:
-            options = {name: value for name, value in options_of(trainer.model).items() if name not in _OWN_OPTIONS}
-            if trainer.args.n_gpu > 1 or "device_ids" in options:
-                (adapt or _use_where_possible)(trainer, **options)
-
-    return constructor
-
-
-def _use_where_possible(trainer: Any, **options: Any) -> None:
-    """A Trainer that is left alone builds an `nn.DataParallel`, which under a patch is dpfast's too."""
-    try:
-        use_in_trainer(trainer, **options)
-    except UnknownReleaseError as error:
-        warn(f"{error} Until then the Trainer averages the GPUs' losses, as it does for nn.DataParallel.")
-
-
 def _counting_methods() -> tuple[str, ...]:
     """The Trainer's methods that scale by the number of GPUs."""
     if is_before("transformers", "4.46"):
         return ("compute_loss",)
     return "compute_loss", "get_batch_samples" if is_before("transformers", "4.57") else "_get_num_items_in_batch"
+
+
+class TrainerModel(TorchDataParallel):
+    """What the Trainer calls. It is an `nn.DataParallel` because that is what accelerate knows how to unwrap."""
+
+    def __init__(self, module: nn.Module, prepared: nn.Module, label_names: Collection[str], **options: Any) -> None:
+        nn.Module.__init__(self)
+        self.module = module
+        # No child, or each weight would be in the state dict twice.
+        vars(self)["_lanes"] = wrap_labelled(prepared, label_names, options)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return call_labelled(self._lanes, args, kwargs)
+
+    def generate_on_lanes(self, *args: Any, **kwargs: Any) -> Any:
+        """Rows that end early are filled as `generate` fills them."""
+        configs = (kwargs.get("generation_config"), self.module.generation_config)
+        names = ("pad_token_id", "eos_token_id")
+        ids = (value for name in names for value in (kwargs.get(name), *(getattr(c, name, None) for c in configs)))
+        filler = next((int(torch.as_tensor(value).flatten()[0]) for value in ids if value is not None), None)
+        options = {"pad_value": filler, "outputs": "gathered", "in_dims": self._lanes._options.in_dims}
+        return self._lanes.method("generate", **options)(*args, **kwargs)
+
+    def report(self) -> Report:
+        """What the calls did on each lane, and what could be better."""
+        return self._lanes.report()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "module" or name.startswith("__"):
+            return super().__getattr__(name)
+        return getattr(self._lanes if name in ("device_ids", "output_device", "dim") else self.module, name)
 
 
 class _Wrapping:
@@ -222,3 +211,83 @@ def _load_generators(load: Callable[[str | None], None], gpus: list[torch.device
     if folder is not None and (path := Path(folder, _GENERATORS)).is_file():
         for gpu, state in zip(gpus, torch.load(path, weights_only=True), strict=False):  # the count may have changed
             torch.cuda.set_rng_state(state, gpu)
+
+
+def patched_constructor(
+    construct: Callable[..., None], options_of: Callable[[Any], dict[str, Any]], adapt: Callable[..., None]
+) -> Callable[..., None]:
+    """For a patch: a constructor that calls `adapt` where the Trainer would use `nn.DataParallel`.
+
+    If a trainer has several such constructors, the outermost does it, and the others go on as if there were one GPU.
+    """
+
+    @functools.wraps(construct)
+    def constructor(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        is_outermost = _PENDING not in vars(trainer)
+        pending = vars(trainer).setdefault(_PENDING, {})
+        try:
+            construct(trainer, *args, **kwargs)
+            if not pending:
+                require_members(trainer.args, ("_n_gpu",), "transformers")
+                pending["gpus"] = trainer.args.n_gpu
+                trainer.args._n_gpu = min(trainer.args.n_gpu, 1)
+        finally:
+            if is_outermost and vars(trainer).pop(_PENDING):
+                trainer.args._n_gpu = pending["gpus"]
+        if is_outermost and _obstacle(trainer) is None:
+            options = {name: value for name, value in options_of(trainer.model).items() if name not in _OWN_OPTIONS}
+            if trainer.args.n_gpu > 1 or "device_ids" in options:
+                adapt(trainer, **options)
+
+    return constructor
+
+
+def _use_where_possible(trainer: Any, **options: Any) -> None:
+    """A Trainer that is left alone builds an `nn.DataParallel`, which under a patch is dpfast's too."""
+    try:
+        use_in_trainer(trainer, **options)
+    except UnknownReleaseError as error:
+        warn(f"{error} Until then the Trainer averages the GPUs' losses, as it does for nn.DataParallel.")
+
+
+def _use_in_trl(trainer: Any, **options: Any) -> None:
+    """trl refuses several GPUs because its fused LM head keeps a method that is bound to the original model.
+
+    The copies of `nn.DataParallel` would all call that. So its trainers are built as for one GPU, and it is unbound.
+    """
+    _free_fused_heads(trainer.model)
+    use_in_trainer(trainer, **options)
+    if (reference := getattr(trainer, "ref_model", None)) is not None:
+        # accelerate has wrapped its forward for mixed precision already, so it keeps to the fused head, which is free.
+        options["device_ids"] = trainer.model_wrapped.device_ids
+        trainer.ref_model = TrainerModel(reference.to(trainer.args.device), reference, (), **options)
+
+
+def _free_fused_heads(model: nn.Module) -> None:
+    for module in model.modules():
+        fused = getattr(vars(module).get("forward"), "__func__", None)
+        if fused is None or not fused.__globals__.get("__name__", "").startswith("trl."):
+            continue
+        plain = getattr(inspect.getclosurevars(fused).nonlocals.get("original_forward"), "__func__", None)
+        if plain is None or "fused_lm_head" not in (fused.__kwdefaults__ or ()):
+            raise RuntimeError(
+                "trl's fused LM head has no fused_lm_head argument, or its original_forward is no method of the model, "
+                "so dpfast cannot give it to each lane. Upgrade dpfast, or install an earlier trl."
+            )
+        module.forward = types.MethodType(_either(fused, plain), module)
+
+
+def _either(fused: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plain)
+    def forward(model: nn.Module, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
+        return fused(model, *args, fused_lm_head=True, **kwargs) if fused_lm_head else plain(model, *args, **kwargs)
+
+    return forward
+
+
+# The trainers that a patch takes over, by their module. One that trl has renamed is left alone, and goes on refusing.
+TRAINERS = {
+    "transformers.trainer": ("Trainer", _use_where_possible),
+    "trl.trainer.sft_trainer": ("SFTTrainer", _use_in_trl),
+    "trl.trainer.dpo_trainer": ("DPOTrainer", _use_in_trl),
+}

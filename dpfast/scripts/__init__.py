@@ -1,5 +1,5 @@
-"""dpfast in a program that nobody edits: `patch`, and the `run` and `check` commands."""
+"""dpfast in a program that nobody edits.
 
-from .patching import Patch, patch
-
-__all__ = ["Patch", "patch"]
+`patch` puts the class of `stand_in` under torch's name. The commands `run` and `check` each make a patch and then start
+the user's `program`, whose `usage` of its wrappers they observe. `check` keeps it in a `sandbox`.
+"""

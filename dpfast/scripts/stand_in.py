@@ -17,8 +17,8 @@ from .. import _torch
 from ..devices import DeviceLike
 from ..options import Options
 from ..wrapper import FastDataParallel, TorchDataParallel
+from .options import Settings, class_name
 from .program import UsageError
-from .settings import Settings, class_name
 
 T = TypeVar("T", bound=nn.Module)
 

@@ -1,11 +1,15 @@
 import contextlib
+import os
 import re
+import sys
 import textwrap
 import types
 
 import pytest
 
 from dpfast.__main__ import main
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}  # for a new process
 
 
 def graded(text):

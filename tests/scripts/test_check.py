@@ -1,4 +1,3 @@
-import os
 import shlex
 import subprocess
 import sys
@@ -7,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests import machine
-from tests.scripts.conftest import graded
+from tests.scripts.conftest import ENVIRONMENT, graded
 
 PROGRAMS = Path(__file__).with_name("programs")
 FAULTS = PROGRAMS / "faults.py"
@@ -84,8 +83,7 @@ def test_endings(command, script, code, status, words):
 @pytest.mark.long
 def test_with_no_gpu_a_script_that_wraps_only_on_several_is_checked():
     words = [sys.executable, "-m", "dpfast", "check", FAULTS, "Sound", "OneRow", "TimeMajor", "Codebook"]
-    paths = os.pathsep.join(filter(None, sys.path))
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
+    environment = ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
     assert (result.returncode, result.stdout) == (1, "trained\n"), result.stderr
     assert verdicts(result.stderr) == ["ok: Sound", "WRONG: OneRow", "WRONG: TimeMajor", "WRONG: Codebook"]

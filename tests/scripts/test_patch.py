@@ -1,6 +1,5 @@
 import abc
 import copy
-import importlib
 import pickle
 import sys
 import types
@@ -12,7 +11,6 @@ from torch.testing import assert_close
 
 import dpfast
 from dpfast import wrapper
-from dpfast.integrations.imports import ImportWatch
 from tests import machine
 
 LANES = machine.lanes(3)
@@ -180,18 +178,3 @@ def test_bad_option_patches_nothing(options, error, words):
     with pytest.raises(error, match=words):
         dpfast.patch(**options)
     assert nn.DataParallel is wrapper.TorchDataParallel
-
-
-def test_a_library_is_met_at_its_import_and_keeps_its_own_loader(script, monkeypatch):
-    monkeypatch.syspath_prepend(script("ready = True", "watched.py").parent)
-    monkeypatch.setitem(sys.modules, "watched", None)
-    del sys.modules["watched"]
-    seen, finders = [], list(sys.meta_path)
-    ImportWatch("watched", lambda module: seen.append(module.ready))
-    ImportWatch("watched", seen.append).cancel()
-    ImportWatch("watched", lambda module: seen.append(module.__name__))
-    assert importlib.util.find_spec("watched")
-    assert not seen
-    assert importlib.import_module("watched").__loader__.get_source("watched") == "ready = True"
-    assert seen == [True, "watched"]
-    assert sys.meta_path == finders

@@ -9,6 +9,7 @@ import pytest
 
 from dpfast.scripts.program import Program
 from tests import machine
+from tests.scripts.conftest import ENVIRONMENT
 
 PROGRAMS = Path(__file__).with_name("programs")
 LANES = f"device_ids={[str(lane) for lane in machine.lanes(2)]}"
@@ -112,7 +113,6 @@ def test_nothing_asks_for_gpus_before_the_script_and_an_interrupt_ends_it_by_its
         signal.raise_signal(signal.SIGINT)
     """
     words = [sys.executable, script(spy, "spy.py"), "run", "--option", "device_ids=[0,1]", script(train)]
-    paths = os.pathsep.join(filter(None, sys.path))
-    result = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": paths}, check=False)
+    result = subprocess.run(words, capture_output=True, text=True, env=ENVIRONMENT, check=False)
     assert (result.returncode, result.stdout) == (-signal.SIGINT, "[] False False\nFastDataParallel\n"), result.stderr
     assert "dpfast: The script called no" in result.stderr

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import os
 import signal
 import sqlite3
 import subprocess
@@ -12,17 +11,22 @@ from pathlib import Path
 import pytest
 
 from tests import machine
+from tests.scripts.conftest import ENVIRONMENT
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 VANDAL = Path(__file__).with_name("programs") / "vandal.py"
-WITH_GPUS = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-ENVIRONMENT = WITH_GPUS | {"CUDA_VISIBLE_DEVICES": ""}
+NO_GPUS = ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
 COMMAND = (sys.executable, "-m", "dpfast")
 # The way of Windows and macOS: no fork, and no help from the kernel.
 ELSEWHERE = (
     *(sys.executable, "-c"),
-    "import runpy, dpfast.scripts.supervisor as s; s._FORKS = False; runpy.run_module('dpfast', run_name='__main__')",
+    """if True:
+    import runpy
+    from dpfast.scripts.sandbox import supervisor
+    supervisor._FORKS = False
+    runpy.run_module("dpfast", run_name="__main__")
+    """,
 )
 # Many checks for the price of one start-up: each line of stdin is a command line, and gets a fork.
 BATCH = (
@@ -47,7 +51,7 @@ def train(steps):
 """
 
 
-def start(folder, *words, env=ENVIRONMENT, **how):
+def start(folder, *words, env=NO_GPUS, **how):
     return subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True, check=False, **how)
 
 
@@ -137,13 +141,13 @@ def test_every_kind_of_failure_gives_2(script, tmp_path):
 def test_launcher_that_has_started_cuda_is_no_obstacle(script, tmp_path):
     script("a week of training", "last.pt")
     path = script(f"{MODEL}os.system('rm last.pt'); model.to('{machine.lanes(1)[0]}'); train(20)")
-    result = start(tmp_path, sys.executable, "-m", "tests.vgpu", *COMMAND[1:], "check", path, env=WITH_GPUS)
+    result = start(tmp_path, sys.executable, "-m", "tests.vgpu", *COMMAND[1:], "check", path, env=ENVIRONMENT)
     assert (result.returncode, (tmp_path / "last.pt").read_text()) == (0, "a week of training"), result.stderr
 
 
 def test_check_that_is_told_to_end_takes_the_script_along(script, tmp_path):
     path = script("import os, time\ntry: print(os.getpid(), flush=True); time.sleep(100)\nfinally: print('finally')")
-    with subprocess.Popen([*COMMAND, "check", path], env=ENVIRONMENT, stdout=subprocess.PIPE, text=True) as check:
+    with subprocess.Popen([*COMMAND, "check", path], env=NO_GPUS, stdout=subprocess.PIPE, text=True) as check:
         child = int(check.stdout.readline())
         check.send_signal(signal.SIGTERM)
         assert (check.wait(), check.stdout.read(), is_running(child)) == (2, "", False)

@@ -11,10 +11,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..integrations.imports import ImportWatch
-from .overlay import JOURNALS, REWRITE, Overlay
-from .rebinding import rebind, replace
-from .redirects import locate
+from ..rebinding import ImportHook, rebind, replace
+from .overlay import JOURNALS, REWRITE, Overlay, locate
 
 _Divert = Callable[[str, Any], str]  # from a path and the argument after it, to the path that is used
 
@@ -57,7 +55,7 @@ class Writers:
     ) -> None:
         self._overlay, self._undo, self._has_begun, self._withheld = overlay, undo, has_begun, withheld
         for writer in _WRITERS:
-            undo.callback(ImportWatch(writer.module, functools.partial(self._wrap, writer)).cancel)
+            undo.callback(ImportHook(writer.module, functools.partial(self._wrap, writer)).cancel)
 
     def _wrap(self, writer: _Writer, module: ModuleType) -> None:
         holder, _, name = writer.name.rpartition(".")

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from .overlay import REWRITE, WRITES, Overlay, resolve
 
 
-class _Call(NamedTuple):
+class _Syscall(NamedTuple):
     """`paths` has a letter for each argument: p a path, d the folder of the next path, f a file's descriptor."""
 
     action: str
@@ -26,44 +26,44 @@ class _Call(NamedTuple):
 
 
 _CALLS = {
-    "open": _Call("open", "p", (2, None)),
-    "openat": _Call("open", "dp", (257, 56)),
-    "creat": _Call("creat", "p", (85, None)),
-    "truncate": _Call("truncate", "p", (76, 45)),
-    "mkdir": _Call("create", "p", (83, None)),
-    "mkdirat": _Call("create", "dp", (258, 34)),
-    "mknod": _Call("create", "p", (133, None)),
-    "mknodat": _Call("create", "dp", (259, 33)),
-    "symlink": _Call("create", "-p", (88, None)),
-    "symlinkat": _Call("create", "-dp", (266, 36)),
-    "rmdir": _Call("remove", "p", (84, None)),
-    "unlink": _Call("remove", "p", (87, None)),
-    "unlinkat": _Call("remove", "dp", (263, 35)),
-    "link": _Call("link", "pp", (86, None)),
-    "linkat": _Call("link", "dpdp", (265, 37)),
-    "rename": _Call("rename", "pp", (82, None)),
-    "renameat": _Call("rename", "dpdp", (264, 38)),
-    "renameat2": _Call("rename", "dpdp", (316, 276)),
-    "chmod": _Call("change", "p", (90, None)),
-    "fchmod": _Call("change", "f", (91, 52)),
-    "fchmodat": _Call("change", "dp", (268, 53)),
-    "fchmodat2": _Call("change", "dp", (452, 452)),
-    "chown": _Call("change", "p", (92, None)),
-    "fchown": _Call("change", "f", (93, 55)),
-    "lchown": _Call("change", "p", (94, None)),
-    "fchownat": _Call("change", "dp", (260, 54)),
-    "utime": _Call("change", "p", (132, None)),
-    "utimes": _Call("change", "p", (235, None)),
-    "futimesat": _Call("change", "dp", (261, None)),
-    "utimensat": _Call("change", "dp", (280, 88)),
-    "setxattr": _Call("change", "p", (188, 5)),
-    "lsetxattr": _Call("change", "p", (189, 6)),
-    "fsetxattr": _Call("change", "f", (190, 7)),
-    "setxattrat": _Call("change", "dp", (463, 463)),
-    "removexattr": _Call("change", "p", (197, 14)),
-    "lremovexattr": _Call("change", "p", (198, 15)),
-    "fremovexattr": _Call("change", "f", (199, 16)),
-    "removexattrat": _Call("change", "dp", (466, 466)),
+    "open": _Syscall("open", "p", (2, None)),
+    "openat": _Syscall("open", "dp", (257, 56)),
+    "creat": _Syscall("creat", "p", (85, None)),
+    "truncate": _Syscall("truncate", "p", (76, 45)),
+    "mkdir": _Syscall("create", "p", (83, None)),
+    "mkdirat": _Syscall("create", "dp", (258, 34)),
+    "mknod": _Syscall("create", "p", (133, None)),
+    "mknodat": _Syscall("create", "dp", (259, 33)),
+    "symlink": _Syscall("create", "-p", (88, None)),
+    "symlinkat": _Syscall("create", "-dp", (266, 36)),
+    "rmdir": _Syscall("remove", "p", (84, None)),
+    "unlink": _Syscall("remove", "p", (87, None)),
+    "unlinkat": _Syscall("remove", "dp", (263, 35)),
+    "link": _Syscall("link", "pp", (86, None)),
+    "linkat": _Syscall("link", "dpdp", (265, 37)),
+    "rename": _Syscall("rename", "pp", (82, None)),
+    "renameat": _Syscall("rename", "dpdp", (264, 38)),
+    "renameat2": _Syscall("rename", "dpdp", (316, 276)),
+    "chmod": _Syscall("change", "p", (90, None)),
+    "fchmod": _Syscall("change", "f", (91, 52)),
+    "fchmodat": _Syscall("change", "dp", (268, 53)),
+    "fchmodat2": _Syscall("change", "dp", (452, 452)),
+    "chown": _Syscall("change", "p", (92, None)),
+    "fchown": _Syscall("change", "f", (93, 55)),
+    "lchown": _Syscall("change", "p", (94, None)),
+    "fchownat": _Syscall("change", "dp", (260, 54)),
+    "utime": _Syscall("change", "p", (132, None)),
+    "utimes": _Syscall("change", "p", (235, None)),
+    "futimesat": _Syscall("change", "dp", (261, None)),
+    "utimensat": _Syscall("change", "dp", (280, 88)),
+    "setxattr": _Syscall("change", "p", (188, 5)),
+    "lsetxattr": _Syscall("change", "p", (189, 6)),
+    "fsetxattr": _Syscall("change", "f", (190, 7)),
+    "setxattrat": _Syscall("change", "dp", (463, 463)),
+    "removexattr": _Syscall("change", "p", (197, 14)),
+    "lremovexattr": _Syscall("change", "p", (198, 15)),
+    "fremovexattr": _Syscall("change", "f", (199, 16)),
+    "removexattrat": _Syscall("change", "dp", (466, 466)),
 }
 _ABSENT = (425, 437)  # io_uring_setup and openat2, which programs do without on older kernels
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}  # column, AUDIT_ARCH, seccomp's number
@@ -90,7 +90,7 @@ def can_serve(process: int) -> bool:
     return True
 
 
-def hold_up() -> int | None:
+def install_filter() -> int | None:
     """Filters this process from now on. Returns the descriptor for `serve`, or None if the kernel refuses."""
     column, architecture, seccomp = _MACHINES[os.uname().machine]
     lines = [
@@ -146,7 +146,7 @@ def serve(listener: int, overlay: Overlay) -> None:
             fcntl.ioctl(listener, _SEND, struct.pack("QqiI", ticket, value, error, flags))
 
 
-def _answer(overlay: Overlay, call: _Call, process: int, arguments: list[int]) -> bool | tuple[int, int]:
+def _answer(overlay: Overlay, call: _Syscall, process: int, arguments: list[int]) -> bool | tuple[int, int]:
     """Whether the call goes ahead, or else the descriptor that it returns, with the flags that were asked for."""
     paths, rest = _paths(call.paths, process, arguments), arguments[len(call.paths) :]
     file, names = resolve(paths[0]), [resolve(path, follow=False) for path in paths]

@@ -28,13 +28,13 @@ class Source:
     call: object
     name: str
     value: Tensor
-    on_backward: Callable[[Loss], None] | None  # None for a call that is not being checked
+    on_backward: Callable[[ScriptLoss], None] | None  # None for a call that is not being checked
     depth: int = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Step:
-    """A torch function, with a `Source` or a `_Step` for each followed argument. `index` picks one of its results."""
+class _Op:
+    """A torch function, with a `Source` or a `_Step` for each recorded argument. `index` picks one of its results."""
 
     function: Callable[..., Any]
     arguments: Any
@@ -42,16 +42,16 @@ class _Step:
     depth: int
 
 
-class Followed(Tensor):
+class RecordedTensor(Tensor):
     """Acts as `plain` does, and knows how it was computed."""
 
     plain: Tensor
-    origin: Source | _Step
+    origin: Source | _Op
 
     @staticmethod
-    def of(plain: Tensor, origin: Source | _Step) -> Tensor:
+    def of(plain: Tensor, origin: Source | _Op) -> Tensor:
         with _torch.no_functions(), torch.enable_grad():
-            tensor = plain.as_subclass(Followed)
+            tensor = plain.as_subclass(RecordedTensor)
             tensor.plain, tensor.origin = plain, origin
         return tensor
 
@@ -59,8 +59,8 @@ class Followed(Tensor):
     @_torch.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         arguments = tuple(args), kwargs or {}
-        followed = [leaf for leaf in _leaves(arguments) if type(leaf) is Followed]
-        plain = _mapped(lambda own: own.plain if type(own) is Followed else own, arguments)
+        followed = [leaf for leaf in _leaves(arguments) if type(leaf) is RecordedTensor]
+        plain = _mapped(lambda own: own.plain if type(own) is RecordedTensor else own, arguments)
         if not followed:  # it is in a container of another class
             with _torch.no_functions():
                 return func(*args, **kwargs or {})
@@ -82,19 +82,19 @@ class Followed(Tensor):
         def follow(own: Any, index: int | None) -> Any:
             if recorded is None or type(own) is not Tensor or own.numel() > FEW:
                 return own
-            step = _Step(func, recorded, index, depth)
-            if type(args[0] if args else None) is Followed and own is args[0].plain:  # it works in place
+            step = _Op(func, recorded, index, depth)
+            if type(args[0] if args else None) is RecordedTensor and own is args[0].plain:  # it works in place
                 args[0].origin = step
                 return args[0]
-            return Followed.of(own, step)
+            return RecordedTensor.of(own, step)
 
         return tuple(map(follow, result, range(len(result)))) if type(result) is tuple else follow(result, None)
 
 
-class Loss:
+class ScriptLoss:
     """One `backward()` of the script, as a function of what one call has returned."""
 
-    def __init__(self, ends: Sequence[tuple[Source | _Step, Any]], call: object) -> None:
+    def __init__(self, ends: Sequence[tuple[Source | _Op, Any]], call: object) -> None:
         self._ends, self._call = ends, call
         self.sources = [own for own in _nodes(ends) if isinstance(own, Source) and own.call is call]
         self.factors: dict[str, float] = {}  # by output: what the script's own count of GPUs changes on one device
@@ -103,10 +103,10 @@ class Loss:
     @property
     def unpacks(self) -> bool:
         """Whether Python has taken entries one by one. It has then taken as many as the script happened to get."""
-        return any(isinstance(own, _Step) and own.index is not None for own in _nodes(self._ends))
+        return any(isinstance(own, _Op) and own.index is not None for own in _nodes(self._ends))
 
     def divides_by(self, counts: Collection[int]) -> bool:
-        steps = (own for own in _nodes(self._ends) if isinstance(own, _Step))
+        steps = (own for own in _nodes(self._ends) if isinstance(own, _Op))
         numbers = (
             leaf if "div" in name else 1 / leaf
             for step in steps
@@ -129,7 +129,7 @@ class Loss:
         known: dict[Any, Any] = {}
 
         def value(node: Any) -> Any:
-            if not isinstance(node, (Source, _Step)):
+            if not isinstance(node, (Source, _Op)):
                 return node.clone() if isinstance(node, Tensor) else node
             if node not in known:
                 known[node] = source(node) if isinstance(node, Source) else step(node)
@@ -144,7 +144,7 @@ class Loss:
                 own = own.flatten()[0] if is_one_device else own
             return own.view(1) if own.ndim < ndim else own
 
-        def step(node: _Step) -> Tensor:
+        def step(node: _Op) -> Tensor:
             args, kwargs = _mapped(value, node.arguments)
             result = node.function(*args, **kwargs)
             if node.index is None:
@@ -187,18 +187,18 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _recorded(leaf: Any) -> Any:
-    if type(leaf) is Followed:
+    if type(leaf) is RecordedTensor:
         return leaf.origin
     return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
 
-def _nodes(value: Any, seen: set[Any] | None = None) -> Iterator[Source | _Step]:
+def _nodes(value: Any, seen: set[Any] | None = None) -> Iterator[Source | _Op]:
     seen = set() if seen is None else seen
     for leaf in _leaves(value):
-        if isinstance(leaf, (Source, _Step)) and leaf not in seen:
+        if isinstance(leaf, (Source, _Op)) and leaf not in seen:
             seen.add(leaf)
             yield leaf
-            yield from _nodes(leaf.arguments, seen) if isinstance(leaf, _Step) else ()
+            yield from _nodes(leaf.arguments, seen) if isinstance(leaf, _Op) else ()
 
 
 def _report(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -207,8 +207,10 @@ def _report(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     gradients = kwargs.get("gradient" if func is Tensor.backward else "grad_tensors")
     gradients = gradients if isinstance(gradients, (list, tuple)) else [gradients] * len(tensors)
     ends = [
-        (own.origin, _recorded(grad)) for own, grad in zip(tensors, gradients, strict=True) if type(own) is Followed
+        (own.origin, _recorded(grad))
+        for own, grad in zip(tensors, gradients, strict=True)
+        if type(own) is RecordedTensor
     ]
     calls = {own.call: own.on_backward for own in _nodes(ends) if isinstance(own, Source) and own.on_backward}
     for call, on_backward in calls.items():
-        on_backward(Loss(ends, call))
+        on_backward(ScriptLoss(ends, call))

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests import machine
+from tests.scripts.conftest import ENVIRONMENT
 
 LANES = f"device_ids={[str(lane) for lane in machine.lanes(2)]}"
 START = f"""
@@ -106,8 +107,7 @@ def test_sigterm_gets_the_summary_even_from_a_script_that_hangs(script):
         libc.pthread_mutex_lock(mutex)
     """)
     words = [sys.executable, "-m", "dpfast", "run", "--option", "device_ids=cpu,cpu", path]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    with subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(words, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
         try:
             assert run.stdout.readline() == "-15 True\n"
             run.terminate()

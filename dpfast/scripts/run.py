@@ -15,10 +15,8 @@ from .. import _torch
 from ..report import describe
 from ..thresholds import MIB
 from ..wrapper import FastDataParallel
-from .program import Program, UsageError
-from .roster import Entry, Roster
-from .termination import on_sigterm
-from .watching import say, unused_options, watch
+from .program import Program, UsageError, on_sigterm, say
+from .usage import Usage, WrappedModule, observe_calls, unused_options
 
 _MOST_SHOWN = 8
 _STATUS_STEPS, _STATUS_CALLS = 3, 8  # the status line comes after so many steps, or calls of one wrapper
@@ -26,7 +24,7 @@ _STATUS_STEPS, _STATUS_CALLS = 3, 8  # the status line comes after so many steps
 
 def run(program: Program, undo: contextlib.ExitStack) -> int:
     """The script's exceptions pass through, so Python ends as it would have: with its code, or by its signal."""
-    roster, process = Roster(undo), os.getpid()
+    usage, process = Usage(undo), os.getpid()
     unsaid = {"status", "summary"}
 
     def is_due(what: str) -> bool:
@@ -37,25 +35,25 @@ def run(program: Program, undo: contextlib.ExitStack) -> int:
 
     def status(is_time: bool) -> None:
         if is_time and "status" in unsaid and not _is_capturing() and is_due("status"):
-            shown = "; ".join(map(_status, roster.entries[-_MOST_SHOWN:]))
+            shown = "; ".join(map(_status, usage.entries[-_MOST_SHOWN:]))
             say(f"dpfast status: {shown or 'no nn.DataParallel has been made so far, so nothing is split'}")
 
     def before_call(model: FastDataParallel[Any], *_: Any, own_code: Any = None) -> None:
-        status("status" in unsaid and roster.of(model).calls > _STATUS_CALLS)
+        status("status" in unsaid and usage.of(model).calls > _STATUS_CALLS)
 
     def summary() -> None:
         if is_due("summary"):
-            say(*(f"dpfast: {line}" for line in _lines(roster.entries)))
+            say(*(f"dpfast: {line}" for line in _lines(usage.entries)))
 
-    watch(before_call, undo)
-    after_step = _torch.never_compiled(lambda *_: status(roster.steps >= _STATUS_STEPS))
+    observe_calls(before_call, undo)
+    after_step = _torch.never_compiled(lambda *_: status(usage.steps >= _STATUS_STEPS))
     undo.enter_context(register_optimizer_step_post_hook(after_step))
     with contextlib.ExitStack() as until_summary:
         on_sigterm(summary, until_summary)
         try:
             program.run(undo)
         except Exception as error:
-            roster.diagnose(error)
+            usage.diagnose(error)
             raise
         finally:
             if not isinstance(sys.exc_info()[1], UsageError):
@@ -68,7 +66,7 @@ def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _status(entry: Entry) -> str:
+def _status(entry: WrappedModule) -> str:
     wrapper = f"{entry.cls}'s wrapper, made at {entry.line},"
     if entry.fault():
         word = "is bypassed" if entry.trained_steps else "has not been called yet"
@@ -84,7 +82,7 @@ def _status(entry: Entry) -> str:
     return f"{cut}, and has run once because {next(iter(report.ran_once))}" if report.ran_once else cut
 
 
-def _lines(entries: list[Entry]) -> list[str]:
+def _lines(entries: list[WrappedModule]) -> list[str]:
     told = [entry for entry in entries if entry.calls or not entry.is_inner]
     faulty, sound = [entry for entry in told if entry.fault()], [entry for entry in told if not entry.fault()]
     shown = {*faulty[-_MOST_SHOWN:], *sound[-_MOST_SHOWN:]}
@@ -96,7 +94,7 @@ def _lines(entries: list[Entry]) -> list[str]:
     return lines + unused_options({entry.cls for entry in entries})
 
 
-def _summary(entry: Entry) -> str:
+def _summary(entry: WrappedModule) -> str:
     label = entry.cls if entry.wrappers < 2 else f"{entry.cls}, in the last of its {entry.wrappers} wrappers"
     parts = [entry.fault(), entry.history and describe(entry.history).brief()]
     if entry.own_code:

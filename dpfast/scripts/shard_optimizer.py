@@ -24,9 +24,9 @@ from ..errors import warn
 from ..optimizer import ELEMENTWISE, ShardedOptimizer
 from ..wrapper import FastDataParallel
 from . import stand_in
+from .options import Settings
 from .rebinding import replace
-from .settings import Settings
-from .watching import users_module, watch
+from .usage import observe_calls, subscribe, users_module
 
 
 class _Choice(NamedTuple):
@@ -38,7 +38,7 @@ class _Lent(collections.defaultdict[Any, Any]):
     """An optimizer's `state` while its twin has the real one."""
 
 
-class Spreader:
+class OptimizerSharding:
     """In force until `undo` is closed."""
 
     def __init__(self, settings: Settings, undo: contextlib.ExitStack) -> None:
@@ -47,9 +47,8 @@ class Spreader:
         self._choices: weakref.WeakKeyDictionary[Optimizer, _Choice] = weakref.WeakKeyDictionary()
         self._told: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._modules = 0
-        stand_in.on_made.append(self._meet)
-        undo.callback(stand_in.on_made.remove, self._meet)
-        watch(self._meet, undo)  # for the wrappers that trainers make, and those from a pickle
+        subscribe(stand_in.on_made, self._meet, undo)
+        observe_calls(self._meet, undo)  # for the wrappers that trainers make, and those from a pickle
         for cls in ELEMENTWISE:
             if "step" in vars(cls):
                 replace(cls, "step", self._stepping(cls.step), undo)

@@ -1,35 +1,85 @@
-"""The modules that a script has wrapped, and whether their work goes through the wrappers."""
+"""Which modules a script has wrapped, and whether their work goes through the wrappers.
+
+A script may drop its wrapper, or call the module past it, and then only the first GPU works. That shows when a module
+has gradients at an optimizer's step, but its wrapper has had too few calls.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import os
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _torch
+from .. import _torch, wrapper
 from ..call.diagnosis import diagnose
 from ..call.history import History
+from ..integrations.labelled import LaneModel
+from ..plan import active_lane
+from ..watch.stop import PACKAGE, TORCH
 from ..wrapper import FastDataParallel
 from . import stand_in
-from .settings import class_name
-from .watching import users_module, watch
+from .options import class_name
 
 _WATCHED_STEPS = 10  # of each optimizer
-_INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+_pauses: list[None] = []
+
+
+def subscribe(observers: list[Any], observer: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    observers.append(observer)
+    undo.callback(observers.remove, observer)
+
+
+def observe_calls(observer: Callable[..., None], undo: contextlib.ExitStack) -> None:
+    """Before each call, `observer` gets the wrapper, the method and its options, the arguments and the keywords.
+
+    Where a subclass splits by code of its own, the keyword `own_code` has the forward that does so.
+    """
+
+    def observe(model: Any, method: str, changes: Any, args: Any, kwargs: Any, **how: Any) -> None:
+        if is_observed():
+            observer(model, method, changes, args, kwargs, **how)
+
+    subscribe(wrapper.observers, observe, undo)
+    subscribe(stand_in.on_own_code, observe, undo)
+
+
+def is_observed() -> bool:
+    """Whether a call that is made here is the script's own, and not one inside another wrapper."""
+    return not _pauses and active_lane() is None
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """In every thread, since `nn.DataParallel` starts its own."""
+    _pauses.append(None)
+    try:
+        yield
+    finally:
+        _pauses.pop()
+
+
+def users_module(model: FastDataParallel[Any]) -> nn.Module:
+    return model.module.model if isinstance(model.module, LaneModel) else model.module
+
+
+def unused_options(classes: set[str]) -> list[str]:
+    """A misspelt class would otherwise go unnoticed."""
+    known = ", ".join(sorted(classes)) or "none"
+    names = stand_in.in_force[0].by_class.keys() - classes if stand_in.in_force else ()
+    return [f"The options for {name} were not used. The classes of the wrapped modules: {known}." for name in names]
 
 
 @dataclasses.dataclass(eq=False)
-class Entry:
+class WrappedModule:
     """One wrapped module. It keeps nothing alive: the script may free one model to make room for the next."""
 
     cls: str
@@ -65,23 +115,22 @@ class Entry:
         return None
 
 
-class Roster:
+class Usage:
     """`steps` is the most that one optimizer has begun, up to a few."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[WrappedModule] = []
         self.steps = 0
-        self._by_module: weakref.WeakKeyDictionary[nn.Module, Entry] = weakref.WeakKeyDictionary()
-        self._steps: weakref.WeakKeyDictionary[Any, list[set[Entry]]] = weakref.WeakKeyDictionary()
-        stand_in.on_made.append(self._made)
-        undo.callback(stand_in.on_made.remove, self._made)
-        watch(self._called, undo)
+        self._by_module: weakref.WeakKeyDictionary[nn.Module, WrappedModule] = weakref.WeakKeyDictionary()
+        self._steps: weakref.WeakKeyDictionary[Any, list[set[WrappedModule]]] = weakref.WeakKeyDictionary()
+        subscribe(stand_in.on_made, self._made, undo)
+        observe_calls(self._called, undo)
         undo.enter_context(register_optimizer_step_pre_hook(_torch.never_compiled(self._before_step)))
 
-    def of(self, model: FastDataParallel[Any]) -> Entry:
+    def of(self, model: FastDataParallel[Any]) -> WrappedModule:
         module = users_module(model)
         if module not in self._by_module:
-            self.entries.append(Entry(class_name(module), weakref.ref(module), _users_line(model)))
+            self.entries.append(WrappedModule(class_name(module), weakref.ref(module), _users_line(model)))
             self._by_module[module] = self.entries[-1]
         return self._by_module[module]
 
@@ -124,11 +173,11 @@ class Roster:
             if entry.wrapper is not None and entry.wrapper() is None:
                 entry.was_dropped = True
 
-    def _alive(self) -> Iterator[tuple[Entry, nn.Module]]:
+    def _alive(self) -> Iterator[tuple[WrappedModule, nn.Module]]:
         return ((entry, module) for entry in self.entries if (module := entry.module()) is not None)
 
 
-def _freed(entry: Entry, _: Any) -> None:
+def _freed(entry: WrappedModule, _: Any) -> None:
     """A wrapper that goes at the very line that made it was never assigned."""
     entry.was_dropped = _users_line(None) == entry.line
 
@@ -137,6 +186,6 @@ def _users_line(model: Any) -> str:
     """The innermost line that is neither torch's, nor ours, nor in the constructor of a subclass."""
     constructors = {getattr(vars(cls).get("__init__"), "__code__", None) for cls in type(model).__mro__}
     frame = sys._getframe()
-    while frame.f_back and (frame.f_code.co_filename.startswith(_INTERNAL) or frame.f_code in constructors):
+    while frame.f_back and (frame.f_code.co_filename.startswith((PACKAGE, TORCH)) or frame.f_code in constructors):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

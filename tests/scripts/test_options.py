@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 import dpfast
 from dpfast import __main__
-from dpfast.scripts import typed
+from dpfast.scripts.options import format_options, parse_options, rejoin_options
 from tests import machine
 
 
 def read(line):
-    _, *words, script, own = typed.mend(["run", *shlex.split(line), "train.py", "="])
+    _, *words, script, own = rejoin_options(["run", *shlex.split(line), "train.py", "="])
     assert (script, own) == ("train.py", "=")
-    return typed.read(words[1::2], checking=False).options
+    return parse_options(words[1::2], checking=False).options
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ AXES = st.recursive(
 @given(AXES, st.floats(allow_nan=False))
 def test_what_check_prints_can_be_pasted(axes, pad):
     options = {"out_dims": axes, "pad_value": pad}
-    assert read(typed.write(options)) == options
+    assert read(format_options(options)) == options
 
 
 MIXING = f"""

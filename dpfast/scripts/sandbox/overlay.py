@@ -15,8 +15,10 @@ import hashlib
 import os
 import shutil
 import stat
+import sys
 import uuid
 from pathlib import PurePath
+from typing import Any
 
 WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 REWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -29,6 +31,24 @@ def resolve(path: str, follow: bool = True) -> str:
     if follow or name in ("", os.curdir, os.pardir):
         return os.path.realpath(path)
     return os.path.join(os.path.realpath(folder), name)
+
+
+def locate(path: Any, dir_fd: int | None = None, follow: bool = True) -> str:
+    """What the overlay calls the file that these arguments of an `os` function name."""
+    if isinstance(path, int):
+        return _named_by(path)
+    name = os.fsdecode(path)
+    return resolve(name if dir_fd is None else os.path.join(_named_by(dir_fd), name), follow)
+
+
+def _named_by(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    if sys.platform == "win32":
+        return ""  # it has no dir_fd, and changes a file only through a descriptor that is open for writing
+    return resolve(f"/proc/self/fd/{descriptor}")
 
 
 class Overlay:

@@ -1,15 +1,18 @@
-"""Runs `check` in a child process, which is killed once it has its verdict.
+"""Runs `check` in a child process, which is killed with all its descendants once it has its verdict.
 
 So the script runs no `finally` block and no exit handler, and however it dies, somebody is left to say so.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import ctypes
 import dataclasses
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -22,14 +25,16 @@ from typing import NoReturn
 
 import torch
 
-from . import family, syscalls
+from ..program import say
+from . import syscalls
 from .overlay import Overlay
-from .refusals import refuse
-from .watching import say
+from .redirects import refuse_other_writes
 
 UNCHECKED = 2
 _FORKS = sys.platform == "linux"
 _CHILD = "DPFAST_CHECK_CHILD"  # for one that starts afresh: 1 if its system calls are served or else 0, and the folder
+_DEATH_SIGNAL, _CHILD_SUBREAPER = 1, 36  # from linux/prctl.h
+_EXTENDED_LIMITS, _KILL_ON_CLOSE = 9, 0x2000  # from winnt.h
 _Poll = Callable[[], int | None]  # the child's exit code, once it has one
 
 
@@ -66,12 +71,12 @@ def supervise(work: Callable[[Sandbox], object], argv: Sequence[str], programs: 
 
 @contextlib.contextmanager
 def _forked(work: Callable[[Sandbox], object], overlay: Overlay, programs: bool) -> Iterator[_Poll]:
-    members, (ours, theirs) = family.Family(), socket.socketpair()
+    members, (ours, theirs) = _Descendants(), socket.socketpair()
     has_cuda = torch.cuda.is_initialized()  # by a launcher such as a profiler, and CUDA does not survive a fork
     say()  # or both processes would write what is buffered
     if not (child := os.fork()):
         ours.close()
-        _be_child(work, overlay, programs, lambda: _settle(theirs, overlay, afresh=has_cuda))
+        _be_child(work, overlay, programs, lambda: _prepare_child(theirs, overlay, afresh=has_cuda))
 
     def poll() -> int | None:
         ended, status = os.waitpid(child, os.WNOHANG)
@@ -117,9 +122,9 @@ def _be_child(
     try:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would run `finally` blocks
-        family.take_children_along()
+        _take_children_along()
         if not is_served():
-            refuse(overlay, programs)
+            refuse_other_writes(overlay, programs)
         work(Sandbox(overlay, leave))
     except BaseException:  # noqa: BLE001 - nothing may return into the parent's code
         traceback.print_exc()
@@ -127,11 +132,11 @@ def _be_child(
         os._exit(UNCHECKED)
 
 
-def _settle(parent: socket.socket, overlay: Overlay, afresh: bool) -> bool:
+def _prepare_child(parent: socket.socket, overlay: Overlay, afresh: bool) -> bool:
     """In a forked child. Returns whether the parent answers its system calls."""
-    family.die_with_parent()
+    _prctl(_DEATH_SIGNAL, signal.SIGKILL)
     with parent:
-        listener = syscalls.hold_up() if parent.recv(1)[0] else None
+        listener = syscalls.install_filter() if parent.recv(1)[0] else None
         if listener is not None:
             socket.send_fds(parent, [b"\0"], [listener])
             os.close(listener)
@@ -139,3 +144,62 @@ def _settle(parent: socket.socket, overlay: Overlay, afresh: bool) -> bool:
         told = f"{listener is not None:d}{overlay.folder}"
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_CHILD: told})
     return listener is not None
+
+
+class _Descendants:
+    """On Linux: the descendants that this process gets from now on. Orphans come back to it, daemons too."""
+
+    def __init__(self) -> None:
+        _prctl(_CHILD_SUBREAPER, 1)
+        self._older = set(_children()[os.getpid()])  # a shell may have left us the `tee` that takes our output
+
+    def end(self) -> None:
+        """All are stopped before any is killed, or a worker would see its parent die and run its exit handlers."""
+        stopped: set[int] = set()
+        while running := self._members() - stopped:
+            _send(running, signal.SIGSTOP)
+            stopped |= running
+        while members := self._members():
+            _send(members, signal.SIGKILL)
+            for member in members:
+                with contextlib.suppress(ChildProcessError):  # it becomes ours when its parent has died
+                    os.waitpid(member, 0)
+
+    def _members(self) -> set[int]:
+        children = _children()
+        found = [child for child in children[os.getpid()] if child not in self._older]
+        for member in found:
+            found.extend(children[member])
+        return set(found)
+
+
+def _take_children_along() -> None:
+    """On Windows, joins a job whose members are killed when this process ends."""
+    if sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        kernel.CreateJobObjectW.restype = ctypes.c_void_p
+        job, this_process = ctypes.c_void_p(kernel.CreateJobObjectW(None, None)), ctypes.c_void_p(-1)
+        limits = struct.pack("16xI124x", _KILL_ON_CLOSE)  # a 64-bit JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        if not (
+            kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, limits, len(limits))
+            and kernel.AssignProcessToJobObject(job, this_process)
+        ):
+            raise ctypes.WinError(ctypes.get_last_error())
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (option, value, 0, 0, 0)))
+
+
+def _children() -> dict[int, list[int]]:
+    children = collections.defaultdict(list)
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):  # it has just ended
+            children[int(Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()[1])].append(int(name))
+    return children
+
+
+def _send(processes: set[int], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, number)

@@ -5,26 +5,23 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
-import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from .. import forks
-from ..integrations.imports import ImportWatch
+from ..integrations.trainer import TRAINERS, patched_constructor
 from ..wrapper import FastDataParallel, TorchDataParallel
 from . import stand_in
-from .rebinding import is_ours, rebind
-from .settings import Settings
-from .spreading import Spreader
+from .options import Settings
+from .rebinding import ImportHook, is_ours, rebind, replace
+from .shard_optimizer import OptimizerSharding
 
 _PAIRS = ((TorchDataParallel, stand_in.DataParallel), (torch.nn.parallel.data_parallel, stand_in.data_parallel))
-# A library's module, and the module of `integrations` whose `take_over` acts on it.
-_GLUE = {"transformers.trainer": "trainer", "trl.trainer.sft_trainer": "trl", "trl.trainer.dpo_trainer": "trl"}
 _changing = forks.lock()
-_undo, _undo_spreading = contextlib.ExitStack(), contextlib.ExitStack()
+_undo, _undo_sharding = contextlib.ExitStack(), contextlib.ExitStack()
 
 
 class Patch:
@@ -37,7 +34,7 @@ class Patch:
             try:
                 if len(stand_in.in_force) == 1:
                     _install()
-                _spread_optimizers()
+                _shard_optimizers()
             except BaseException:
                 self.undo()
                 raise
@@ -46,7 +43,7 @@ class Patch:
         """Wrappers and trainers that were made under the patch go on using dpfast."""
         with _changing:
             stand_in.in_force[:] = [settings for settings in stand_in.in_force if settings is not self._settings]
-            _spread_optimizers()
+            _shard_optimizers()
             if not stand_in.in_force:
                 _undo.close()
 
@@ -77,22 +74,20 @@ def _install() -> None:
         if not is_ours(subclass.__module__) and not issubclass(subclass, FastDataParallel):
             bases = subclass.__bases__
             subclass.__bases__ = tuple(stand_in.DataParallel if base is TorchDataParallel else base for base in bases)
-    for name, glue in _GLUE.items():
-        _undo.callback(ImportWatch(name, functools.partial(_take_over, glue)).cancel)
+    for module, (name, adapt) in TRAINERS.items():
+        _undo.callback(ImportHook(module, functools.partial(_patch_trainer, name, adapt)).cancel)
 
 
-def _spread_optimizers() -> None:
+def _shard_optimizers() -> None:
     """As the patch that counts now says."""
-    _undo_spreading.close()
+    _undo_sharding.close()
     if stand_in.in_force and stand_in.in_force[-1].shards_any_optimizer:
-        Spreader(stand_in.in_force[-1], _undo_spreading)
+        OptimizerSharding(stand_in.in_force[-1], _undo_sharding)
 
 
-def _take_over(glue: str, library: ModuleType) -> None:
-    module = importlib.import_module(f"..integrations.{glue}", __package__)
-    for cls, constructor in module.take_over(library, _options_of).items():
-        _undo.callback(setattr, cls, "__init__", cls.__init__)
-        cls.__init__ = constructor
+def _patch_trainer(name: str, adapt: Callable[..., None], module: ModuleType) -> None:
+    if (cls := getattr(module, name, None)) is not None:
+        replace(cls, "__init__", patched_constructor(cls.__init__, _options_of, adapt), _undo)
 
 
 def _options_of(model: Any) -> dict[str, Any]:

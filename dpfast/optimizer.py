@@ -116,7 +116,7 @@ class ShardedOptimizer(optim.Optimizer):
     def _take_over_state(self) -> ShardedState | None:
         """`state` may be assigned. While something else holds that dict it must stay in use, and nothing is spread."""
         if not isinstance(self.state, ShardedState):
-            if is_shared(vars(self), "state"):
+            if is_shared(vars(self), "state") or not _torch.can_split():
                 return None
             self.state = ShardedState(self.devices, self._route, self.state)  # type: ignore[assignment]
         return self.state  # type: ignore[return-value]
@@ -205,7 +205,7 @@ class ShardedOptimizer(optim.Optimizer):
 
     def _prepare(self, given: dict[str, Any]) -> dict[str, Any]:
         """After the user's hooks, keep the state from torch, which would put it all on the parameters' device."""
-        if _PREPARED in given["state"]:  # Ctrl-C has left this hook in place
+        if _PREPARED in given["state"] or not _torch.can_split():  # the first, if Ctrl-C has left this hook in place
             return given
         groups, unused = [dict(group) for group in given["param_groups"]], dict(given["state"])
         state = ShardedState(self.devices, self._route, {})

@@ -43,7 +43,7 @@ def recovering(function: _F) -> _F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() and _torch.can_split() else 0)
         own, grad = list(map(_torch.current_stream, gpus)), torch.is_grad_enabled()
         device = _torch.current_device() if gpus else -1
         try:

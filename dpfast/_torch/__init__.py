@@ -10,6 +10,5 @@ from .fallback import *
 from .graphs import *
 from .modes import *
 from .modules import *
-from .nodes import *
 from .subclass import *
 from .tensors import *

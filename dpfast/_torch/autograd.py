@@ -1,4 +1,4 @@
-"""The autograd engine, and the modes that a thread is in."""
+"""The autograd engine: the order of its nodes, the pass that is running, saved-tensor hooks, and its threads."""
 
 from __future__ import annotations
 
@@ -10,19 +10,35 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
-from .fallback import ONE_DEVICE, SLOWER, Feature, private
+from .fallback import splitting
+
+__all__ = [
+    "ACCUMULATING", "FIRST", "LAST", "after_backward", "await_at_exit", "backward_id", "ends_recomputation",
+    "function_of", "in_ddp", "in_function_forward", "in_transform", "inference_mode", "is_accumulating",
+    "is_checkpoint_hook", "is_checkpointing", "is_profiling", "keeps_graph", "next_accumulators",
+    "no_saved_tensor_hooks", "saved_tensor_hooks", "set_priority", "stores_gradients", "under_checkpoint",
+    "visit_autograd_threads", "will_run",
+]  # fmt: skip
 
 _C: Any = torch._C
 
 FIRST, LAST = 2**63, 0  # the engine runs the ready node with the highest sequence number
+ACCUMULATING = 2**64 - 1  # the priority that torch gives a node which stores a leaf's gradient
 
-
-@private(
-    "torch._C._FunctionBase._set_sequence_nr",
-    otherwise=lambda node, priority: None,
-    without="gradients may leave their lanes later",
+splitting.need(
+    "autograd_state",
+    "torch._C._current_graph_task_id",
+    "torch._C._are_functorch_transforms_active",
+    "torch.autograd.forward_ad._current_level",
+    "torch.utils.checkpoint._checkpoint_hook",
+    *(f"torch._C._autograd._{verb}_saved_tensors_default_hooks" for verb in ("top", "push", "pop")),
+    probe=lambda: (backward_id() + 1, in_transform(), len(saved_tensor_hooks() or ())),
 )
+
+
+@splitting.uses("torch._C._FunctionBase._set_sequence_nr")
 def set_priority(node: Any, priority: int) -> None:
     node._set_sequence_nr(priority)
 
@@ -32,33 +48,20 @@ def backward_id() -> int:
     return _C._current_graph_task_id()
 
 
-@private(
-    "torch.nn.parallel.DistributedDataParallel._get_active_ddp_module",
-    otherwise=lambda: torch.distributed.is_available() and torch.distributed.is_initialized(),
-    without="every process with a process group is taken to use DistributedDataParallel",
-)
+@splitting.uses("torch.nn.parallel.DistributedDataParallel._get_active_ddp_module")
 def in_ddp() -> bool:
     return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
 
 
-@private(
-    "torch._C._is_fwd_grad_enabled",
-    otherwise=lambda: not torch.is_grad_enabled() and not torch.is_inference_mode_enabled(),
-    without="calls under no_grad are treated as calls inside a checkpoint",
-)
+@splitting.uses("torch._C._is_fwd_grad_enabled")
 def in_function_forward() -> bool:
     """Whether a Function's forward is running, such as a reentrant checkpoint's: it turns off both kinds of AD."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-@private(
-    "torch._C._InferenceMode",
-    otherwise=lambda enabled=True: torch.inference_mode(enabled),
-    without="Ctrl-C may leave the thread in inference mode",
-)
 def inference_mode(enabled: bool = True) -> Any:
     """Torch's own starts and ends in Python. If Ctrl-C skips its end, the old mode comes back when it is freed."""
-    return _C._InferenceMode(enabled)
+    return getattr(_C, "_InferenceMode", torch.inference_mode)(enabled)  # calls on one device need it too
 
 
 def in_transform() -> bool:
@@ -80,6 +83,11 @@ def is_checkpointing() -> bool:
     return in_function_forward() or (hooks is not None and is_checkpoint_hook(hooks[0]))
 
 
+def ends_recomputation(error: BaseException) -> bool:
+    """Whether it is how a checkpoint leaves a forward that has saved all that backward needs."""
+    return type(error).__module__ == "torch.utils.checkpoint" and type(error).__name__ == "_StopRecomputationError"
+
+
 def under_checkpoint() -> bool:
     """Whether a checkpoint's hooks are active, or lie under others that are."""
     with no_saved_tensor_hooks() as popped:
@@ -99,68 +107,65 @@ def no_saved_tensor_hooks() -> Iterator[list[Any]]:
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
-def torch_modes() -> tuple[list[Any], list[Any]]:
-    """This thread's function modes and dispatch modes, outermost first."""
-    return (
-        [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())],
-        [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())],
-    )
-
-
-@contextlib.contextmanager
-def pushed_modes(functions: Sequence[Any], dispatches: Sequence[Any]) -> Iterator[None]:
-    """Put another thread's modes on this one, without running their `__enter__` a second time."""
-    # Ctrl-C may come after any push, so the stacks themselves say how much to pop.
-    below, under = _C._len_torch_function_stack(), _C._len_torch_dispatch_stack()
-    try:
-        for mode in functions:
-            _C._push_on_torch_function_stack(mode)
-        for mode in dispatches:
-            _C._push_on_torch_dispatch_stack(mode)
-        yield
-    finally:
-        for mode in reversed(dispatches[: max(0, _C._len_torch_dispatch_stack() - under)]):
-            _C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
-        for _ in functions[: max(0, _C._len_torch_function_stack() - below)]:
-            _C._pop_torch_function_stack()
-
-
-@private("torch.autograd.profiler._is_profiler_enabled", otherwise=lambda: True, without=SLOWER)
+@splitting.uses("torch.autograd.profiler._is_profiler_enabled")
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-@private("torch._C._will_engine_execute_node", otherwise=lambda node: True, without="gradients may be summed later")
+@splitting.uses("torch._C._will_engine_execute_node")
 def will_run(node: Any) -> bool:
-    """In a backward pass: whether it reaches `node`. Answering True when in doubt only delays a sum."""
+    """In a backward pass: whether it reaches `node`."""
     return _C._will_engine_execute_node(node)
 
 
-@private(
-    "torch._C._autograd._get_current_graph_task_keep_graph",
-    otherwise=lambda: True,
-    without="some memory is freed later than backward",
-)
+@splitting.uses("torch._C._autograd._get_current_graph_task_keep_graph")
 def keeps_graph() -> bool:
-    """In a backward pass: whether it has `retain_graph=True`. Answering True when in doubt only holds memory longer."""
+    """In a backward pass: whether it has `retain_graph=True`."""
     return _C._autograd._get_current_graph_task_keep_graph()
 
 
-@private(
-    "torch.autograd.Variable._execution_engine.queue_callback",
-    otherwise=lambda callback: None,
-    without="some memory is freed later than backward",
-)
+@splitting.uses("torch.autograd.Variable._execution_engine.queue_callback")
 def after_backward(callback: Callable[[], None]) -> None:
     """In a backward pass: call `callback` when it ends. Callers also cope with it being dropped, as after an error."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-@private(
-    "torch.autograd.Variable._execution_engine.run_backward",
-    otherwise=torch.autograd.backward,
-    without="a script that ends right after backward may abort as it exits",
-)
+@splitting.uses("torch.autograd._is_checkpoint_valid")
+def stores_gradients() -> bool:
+    """In a backward pass: whether it stores all gradients in `.grad`, and returns none."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+@splitting.uses("torch._C._functions.AccumulateGrad")
+def next_accumulators() -> tuple[int, list[Any]] | None:
+    """The running node's priority, and those of the nodes after it that store a leaf's gradient.
+
+    None if no node is running, or if it or one after it is written in Python.
+    """
+    node = _C._current_autograd_node()
+    if node is None or isinstance(node, BackwardCFunction):
+        return None
+    accumulators = []
+    for own, _ in node.next_functions:
+        if type(own) is _C._functions.AccumulateGrad:
+            accumulators.append(own)
+        elif isinstance(own, BackwardCFunction):
+            return None
+    return node._sequence_nr(), accumulators
+
+
+@splitting.uses("torch._C._current_autograd_node")
+def is_accumulating() -> bool:
+    """In a backward pass: whether the engine is storing a leaf's `.grad`."""
+    return type(_C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that a node in Python belongs to."""
+    return node._forward_cls
+
+
+@splitting.uses("torch.autograd.Variable._execution_engine.run_backward")
 def _bare_backward(leaves: tuple[Tensor, ...], grads: tuple[Tensor, ...]) -> None:
     """Unlike the public one, it hands autograd's threads no Python object to drop after it has returned."""
     engine = torch.autograd.Variable._execution_engine
@@ -196,20 +201,3 @@ def _let_autograd_finish() -> None:
     with contextlib.suppress(RuntimeError):  # in a forked child, or after a CUDA error
         visit_autograd_threads(sorted(_awaited))
     time.sleep(0.05)
-
-
-Feature(
-    "thread_modes",
-    "torch._C._current_graph_task_id",
-    "torch._C._are_functorch_transforms_active",
-    "torch.autograd.forward_ad._current_level",
-    "torch.utils.checkpoint._checkpoint_hook",
-    *(f"torch._C._autograd._{verb}_saved_tensors_default_hooks" for verb in ("top", "push", "pop")),
-    *(
-        f"torch._C.{name.format(kind)}"
-        for kind in ("function", "dispatch")
-        for name in ("_get_{}_stack_at", "_len_torch_{}_stack", "_push_on_torch_{}_stack", "_pop_torch_{}_stack")
-    ),
-    without=ONE_DEVICE,
-    probe=lambda: (backward_id() + 1, in_transform(), torch_modes(), len(saved_tensor_hooks() or ())),
-)

@@ -13,8 +13,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .fallback import Feature, private
+from .fallback import Feature
 from .modules import CHILDREN
+
+__all__ = [
+    "call_as_caller_would", "compile_budget", "has_compiled", "is_compiled", "is_compiler_entry", "is_recording",
+    "never_compiled", "uncompiled", "under_compiler",
+]  # fmt: skip
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -36,8 +41,8 @@ def _frames_can_be_skipped() -> bool:
     return True
 
 
-_frames = Feature(
-    "never_compiled",
+compiling = Feature(
+    "compiling",
     *(
         f"torch._C._dynamo.eval_frame.{name}"
         for name in ("set_eval_frame", "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
@@ -45,14 +50,16 @@ _frames = Feature(
     without="torch.compile(wrapper) leaves the lanes uncompiled: compile the module before you wrap it",
     probe=_frames_can_be_skipped,
 )
+# Looking these up imports the compiler, so they wait until the program has done that.
+recompiling = Feature("recompiling", without="lanes wait for all their weights at once, and some may run uncompiled")
 
 
 def never_compiled(function: _F) -> _F:
     """`torch.compiler.disable`, which also remembers the compiler that it has turned off."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if _frames.fault is not None:
-            torch.compiler.disable(_frames.works)()
+        if compiling.fault is not None:
+            torch.compiler.disable(compiling.works)()
             return torch.compiler.disable(function)(*args, **kwargs)
         compiler = _C._dynamo.eval_frame.set_eval_frame(None)
         token = _outer_compiler.set(compiler)
@@ -63,7 +70,7 @@ def never_compiled(function: _F) -> _F:
             _C._dynamo.eval_frame.set_eval_frame(compiler)
 
     call._torchdynamo_disable = True  # type: ignore[attr-defined]
-    if _frames.fault is None:
+    if compiling.fault is None:
         _skip(call.__code__)
     return functools.wraps(function)(call)  # type: ignore[return-value]
 
@@ -99,18 +106,20 @@ def is_compiled(function: object) -> bool:
     return "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
 
 
+def is_compiler_entry(module: str, function: str) -> bool:
+    """Whether a frame of this module and function is the wrapper that `torch.compile` returns."""
+    return module == "torch._dynamo.eval_frame" and function == "compile_wrapper"
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     return vars(module)[CHILDREN].get("_orig_mod", module) if "dynamo_ctx" in vars(module) else module
 
 
-@private(
-    "torch._dynamo.config.recompile_limit",
-    "torch._dynamo.config.accumulated_recompile_limit",
-    otherwise=lambda devices: contextlib.nullcontext(),
-    without="some lanes of a compiled module may run uncompiled",
-)
+@recompiling.uses("torch._dynamo.config.recompile_limit", "torch._dynamo.config.accumulated_recompile_limit")
 def compile_budget(devices: int) -> contextlib.AbstractContextManager[Any]:
     """Dynamo compiles once for each device, and stops at a limit that was chosen for one."""
+    if not recompiling.works():
+        return contextlib.nullcontext()
     config: Any = torch._dynamo.config
     return config.patch(
         recompile_limit=config.recompile_limit * devices,
@@ -118,11 +127,9 @@ def compile_budget(devices: int) -> contextlib.AbstractContextManager[Any]:
     )
 
 
+@recompiling.uses("torch._dynamo.utils.counters")
 def has_compiled() -> bool:
     """Whether dynamo has seen any frame in this process. Answering True when in doubt only costs overlap."""
-    return "torch._dynamo" in sys.modules and _counted_frames()
-
-
-@private("torch._dynamo.utils.counters", otherwise=lambda: True, without="lanes wait for all their weights at once")
-def _counted_frames() -> bool:
-    return bool(torch._dynamo.utils.counters.get("frames"))
+    if "torch._dynamo" not in sys.modules:
+        return False
+    return not recompiling.works() or bool(torch._dynamo.utils.counters.get("frames"))

@@ -1,104 +1,117 @@
-"""What happens when a torch release has dropped or changed a private API: a fallback, and one warning."""
+"""What happens when a torch release has dropped or changed a private API: its feature is turned off, with one warning.
+
+The functions of this package call their APIs directly, since many run for each op or bucket. So each API is listed
+under a feature, and the code that chooses that feature asks once whether it `works`.
+"""
 
 from __future__ import annotations
 
-import functools
 import pkgutil
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.torch_version import TorchVersion
 
 from .. import forks
 from ..errors import warn
 
+__all__ = ["FEATURES", "Feature", "can_split", "splitting"]
+
 _F = TypeVar("_F", bound=Callable[..., Any])
+_ADVICE = "Upgrade dpfast, or go back to an older torch."
 
 FEATURES: list[Feature] = []
 _warning = forks.lock()
 
 
+class Need(NamedTuple):
+    """Private APIs that one canary covers: the test `test_canary_<name>`, which fails if their meaning changes."""
+
+    name: str
+    apis: tuple[str, ...]  # dotted names, such as "torch._C._storage_Use_Count"
+    probe: Callable[[], object] | None
+
+
 class Feature:
-    """Something that dpfast does with private APIs. They are looked up when it is first needed.
+    """Something that dpfast does with private APIs. `without` is a clause that says what users get in its place."""
 
-    Args:
-        name: The canary, which tests that the APIs still mean what they did, is called `test_canary_<name>`.
-        apis: Their dotted names, such as `"torch._C._storage_Use_Count"`.
-        without: What users get without them, as a clause.
-        probe: Returns whether they behave, where a change would otherwise go unseen. It may run on any thread and
-            in any mode, so it must not run a backward pass or start CUDA.
-        since: The first release that has them. On older ones the fallback is the normal way, and nothing warns.
-    """
+    expected = True
 
-    def __init__(
-        self, name: str, *apis: str, without: str, probe: Callable[[], object] | None = None, since: str = "0"
-    ) -> None:
-        self.name, self.apis, self.without, self._probe = name, apis, without, probe
-        self.expected = TorchVersion(torch.__version__) >= since
-        self.warned = False
+    def __init__(self, name: str, *apis: str, without: str, probe: Callable[[], object] | None = None) -> None:
+        self.name, self.without, self.warned = name, without, False
+        self.needs: list[Need] = []
+        if apis:
+            self.need(name, *apis, probe=probe)
         FEATURES.append(self)
+
+    def need(self, name: str, *apis: str, probe: Callable[[], object] | None = None) -> None:
+        """`probe` returns whether the APIs behave, where a change would otherwise go unseen.
+
+        It may run on any thread and in any mode, so it must not run a backward pass or start CUDA.
+        """
+        if torch.backends.cuda.is_built() or not any("._cuda_" in api for api in apis):
+            self.needs.append(Need(name, apis, probe))
+
+    def uses(self, *apis: str, probe: Callable[[], object] | None = None) -> Callable[[_F], _F]:
+        """`need`, under the name of the function that it decorates. That function stays as it is."""
+
+        def decorate(function: _F) -> _F:
+            self.need(function.__name__.lstrip("_"), *apis, probe=probe)
+            return function
+
+        return decorate
+
+    @property
+    def apis(self) -> list[str]:
+        return [api for need in self.needs for api in need.apis]
 
     @forks.cached_property
     def fault(self) -> str | None:
-        """What is wrong with the APIs in this release, if anything."""
+        """What is wrong with the APIs in this release, if anything. They are looked up when this is first asked."""
         for api in self.apis:
             try:
                 pkgutil.resolve_name(api)
             except (AttributeError, ImportError):
                 return f"has no {api}"
-        try:
-            sound = self._probe is None or self._probe()
-        except Exception:  # noqa: BLE001 - a changed API may raise anything
-            sound = False
-        return None if sound else self.changed
-
-    @property
-    def changed(self) -> str:
-        return f"has changed {' or '.join(self.apis)}"
+        return next((f"has changed {' or '.join(apis)}" for _, apis, probe in self.needs if _fails(probe)), None)
 
     def works(self) -> bool:
         """Ask just before the feature is needed: the first False comes with the warning."""
         if self.fault is None:
             return True
         with _warning:
-            if self.expected and not self.warned:
-                warn(f"{self} Results are not affected. Upgrade dpfast, or go back to an older torch.")
+            if not self.warned:
+                warn(f"{self} Results are not affected. {_ADVICE}")
                 self.warned = True
         return False
+
+    def require(self, caller: str) -> None:
+        """For a function that cannot do without the feature."""
+        if self.fault is not None:
+            raise RuntimeError(f"{caller} cannot run, since torch {torch.__version__} {self.fault}. {_ADVICE}")
 
     def __str__(self) -> str:
         return f"torch {torch.__version__} {self.fault}, so {self.without}."
 
 
-def private(*apis: str, otherwise: Callable[..., Any], **details: Any) -> Callable[[_F], _F]:
-    """Make one function a `Feature`: `otherwise` runs in its place if an API is missing, or refuses its arguments."""
-
-    def decorate(function: _F) -> _F:
-        feature = Feature(function.__name__.lstrip("_"), *apis, **details)
-
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if feature.fault is None:
-                try:
-                    return function(*args, **kwargs)
-                except (AttributeError, TypeError):
-                    result = otherwise(*args, **kwargs)  # this raises too if the fault is the caller's
-                    feature.fault = feature.changed
-            else:
-                result = otherwise(*args, **kwargs)
-            feature.works()
-            return result
-
-        return call  # type: ignore[return-value]
-
-    return decorate
+def _fails(probe: Callable[[], object] | None) -> bool:
+    try:
+        return probe is not None and not probe()
+    except Exception:  # noqa: BLE001 - a changed API may raise anything
+        return True
 
 
-SLOWER = "each call takes a little more host time"
-ONE_DEVICE = "FastDataParallel runs the module on its first device only"
+ONE_DEVICE = "FastDataParallel and ShardedOptimizer work on the first device only"
+splitting = Feature("splitting", without=ONE_DEVICE)
 
 
 def can_split() -> bool:
-    """Whether the private APIs that no split can do without are all there."""
     return all(feature.works() for feature in FEATURES if feature.without is ONE_DEVICE)
+
+
+def private(*apis: str, otherwise: Callable[..., Any], without: str) -> Callable[[_F], _F]:
+    def decorate(function: Any) -> Any:
+        feature = Feature(function.__name__, *apis, without=without)
+        return lambda *args: (function if feature.works() else otherwise)(*args)
+
+    return decorate

@@ -1,4 +1,4 @@
-"""What capturing needs: a view of each op as it runs, and the flags that choose among kernels."""
+"""What capturing a CUDA graph needs: a view of each op as it runs, the flags that choose among kernels, and pools."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import torch
 
 from .fallback import Feature
 from .modes import operator_mode
+
+__all__ = ["Operator", "auditing", "backend_flags", "each_op", "leave_pool", "storage_address"]
 
 _C: Any = torch._C
 
@@ -28,8 +30,6 @@ _UNDECLARED_WRITES = frozenset({"dropout_state", "running_mean", "running_var"})
 
 auditing = Feature(
     "auditing",
-    "torch.utils._python_dispatch.TorchDispatchMode",
-    "torch.UntypedStorage._cdata",
     "torch._C._get_sdp_priority_order",
     "torch._C._get_flash_sdp_enabled",
     without="graphs=True runs the module eagerly",
@@ -89,3 +89,11 @@ def backend_flags() -> dict[str, Callable[[], Any]]:
         "mha_fastpath": torch.backends.mha.get_fastpath_enabled,
         "anomaly_detection": torch.is_anomaly_enabled,
     }
+
+
+@auditing.uses("torch._C._cuda_endAllocateToPool", "torch._C._cuda_releasePool")
+def leave_pool(index: int, pool: Any) -> None:
+    """End a failed capture's use of its memory pool. Until then, the allocator gives no cached block back."""
+    with contextlib.suppress(RuntimeError):  # newer releases have done it already
+        _C._cuda_endAllocateToPool(index, pool)
+        _C._cuda_releasePool(index, pool)

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .fallback import ONE_DEVICE, Feature, private
+from .fallback import splitting
+
+__all__ = [
+    "BACKWARD_HOOKS", "BACKWARD_PRE_HOOKS", "BUFFERS", "CHILDREN", "FORWARD_HOOKS", "FORWARD_PRE_HOOKS", "IS_REPLICA",
+    "MODULE_FIELDS", "MODULE_FIELD_ORDER", "PARAMETERS", "RNN_CACHES", "BatchNorm", "Dropout", "ScriptModule",
+    "has_global_hooks", "plain_replica", "replicates_itself", "script_members", "script_replica", "self_made_replica",
+]  # fmt: skip
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
@@ -20,17 +26,16 @@ Dropout: Any = nn.Dropout.__base__
 BatchNorm: Any = nn.BatchNorm1d.__base__
 ScriptModule: Any = getattr(torch.jit, "ScriptModule", ())  # torch is removing TorchScript, piece by piece
 
-Feature(
+splitting.need(
     "module_fields",
     "torch.nn.Module._replicate_for_data_parallel",
-    without=ONE_DEVICE,
     probe=lambda: MODULE_FIELDS.issuperset(
         (PARAMETERS, BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, BACKWARD_HOOKS, BACKWARD_PRE_HOOKS)
     ),
 )
 
 
-@private("torch.nn.modules.module._has_any_global_hook", otherwise=lambda: True, without="graphs=True runs eagerly")
+@splitting.uses("torch.nn.modules.module._has_any_global_hook")
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 

@@ -18,7 +18,7 @@ from .compiler import never_compiled
 from .fallback import Feature
 
 _PACKAGE = __name__.partition(".")[0] + "."
-_feature = Feature(
+_listening = Feature(
     "stream_uses",
     *(f"torch._C._cuda_{name}" for name in ("getCurrentStream", "getDefaultStream", "setStream")),
     *(f"torch._C._accelerator_{name}" for name in ("getStream", "setStream")),
@@ -38,7 +38,7 @@ _wrapping = forks.lock()
 
 def listen(listener: Listener) -> bool:
     """Until `stop_listening`, or until it is freed. Returns False on a release where that cannot be done."""
-    if not _feature.works():
+    if not _listening.works():
         return False
     with _wrapping:
         _wrap_all()
@@ -52,7 +52,7 @@ def stop_listening(listener: Listener) -> None:
 
 @functools.cache
 def _wrap_all() -> None:
-    for api in _feature.apis:
+    for api in _listening.apis:
         path, _, name = api.rpartition(".")
         owner = pkgutil.resolve_name(path)
         setattr(owner, name, _telling(getattr(owner, name)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,20 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .fallback import ONE_DEVICE, SLOWER, Feature, private
+from .fallback import splitting
+
+__all__ = [
+    "BATCH_SHAPE", "borrowed", "copy_each", "cutter", "distribution_fields", "graph_and_hooks", "is_dense",
+    "is_lazy_value", "is_strided", "overrides_dispatch", "pytree_node", "storage_id", "storage_users", "unflatten",
+    "version", "versions",
+]  # fmt: skip
 
 _C: Any = torch._C
-_ever_more = itertools.count()
 _handle = operator.attrgetter("_cdata")
 
 version = operator.attrgetter("_version")
 graph_and_hooks = operator.attrgetter("grad_fn", "_backward_hooks", "_post_accumulate_grad_hooks")
 
-Feature(
+splitting.need(
     "tensor_fields",
     *(f"torch.Tensor.{name}" for name in ("_version", "_backward_hooks", "_post_accumulate_grad_hooks")),
     "torch._C.DisableTorchFunctionSubclass",  # weights may be of a subclass
-    without=ONE_DEVICE,
 )
 
 
@@ -35,12 +38,7 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return [0 if tensor.is_inference() else version(tensor) for tensor in tensors]
 
 
-def _split_into(flat: Tensor, templates: list[Tensor]) -> Sequence[Tensor]:
-    ends = itertools.accumulate(template.numel() for template in templates)
-    return [flat[end - like.numel() : end].view(like.shape) for end, like in zip(ends, templates, strict=True)]
-
-
-@private("torch._C._nn.unflatten_dense_tensors", otherwise=_split_into, without=SLOWER)
+@splitting.uses("torch._C._nn.unflatten_dense_tensors")
 def unflatten(flat: Tensor, templates: list[Tensor]) -> Sequence[Tensor]:
     return _C._nn.unflatten_dense_tensors(flat, templates)
 
@@ -54,11 +52,11 @@ def cutter(pieces: Sequence[tuple[Sequence[int], int]]) -> Callable[[Tensor], li
         places.append(len(templates))
         templates.append(torch.empty(shape, device="meta"))
         end = start + templates[-1].numel()
-    return lambda flat: list(map(unflatten(flat, templates).__getitem__, places))
+    return lambda flat: list(map(_C._nn.unflatten_dense_tensors(flat, templates).__getitem__, places))
 
 
 def _views_are_counted() -> bool:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
         tensors = [torch.empty(1, device="cpu")]
         storage = tensors[0].untyped_storage()
         before = _C._storage_Use_Count(storage._cdata)
@@ -66,12 +64,8 @@ def _views_are_counted() -> bool:
         return _C._storage_Use_Count(storage._cdata) > before
 
 
-@private(
-    "torch._C._storage_Use_Count",
-    "torch.UntypedStorage._cdata",
-    otherwise=lambda *storages: next(_ever_more),
-    without="the lanes' weights get new memory at each step",
-    probe=_views_are_counted,
+@splitting.uses(
+    "torch._C._storage_Use_Count", "torch.UntypedStorage._cdata", "torch._C._DisableFuncTorch", probe=_views_are_counted
 )
 def storage_users(*storages: torch.UntypedStorage) -> int:
     """Only compare it with an earlier answer: if it is greater, someone else may be using the memory."""
@@ -82,11 +76,7 @@ def storage_id(tensor: Tensor) -> int:
     return id(tensor.untyped_storage())  # torch keeps one Python object for as long as the storage lives
 
 
-@private(
-    "torch._C._construct_storage_from_data_pointer",
-    otherwise=Tensor.detach,
-    without="graphs=True keeps further copies of the weights",
-)
+@splitting.uses("torch._C._construct_storage_from_data_pointer")
 def borrowed(tensor: Tensor) -> Tensor:
     """A tensor over the same memory that neither keeps it alive nor counts as its user."""
     storage = tensor.untyped_storage()
@@ -100,42 +90,23 @@ def is_strided(tensor: Tensor) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of the axes."""
-    if tensor.is_contiguous():
-        return True
-    run = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != run:
-            return False
-        run *= size
-    return True
+    return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense.default(tensor)
 
 
+@splitting.uses("torch.Tensor._is_zerotensor")
 def is_lazy_value(tensor: Tensor) -> bool:
     """Whether the bytes in memory are not the values: a pending conjugate or negation, or zeros with no memory."""
-    return tensor.is_conj() or tensor.is_neg() or _is_zeros(tensor)
-
-
-@private(
-    "torch.Tensor._is_zerotensor",
-    otherwise=lambda tensor: type(tensor) is Tensor and is_strided(tensor) and not tensor.untyped_storage().data_ptr(),
-    without=SLOWER,
-)
-def _is_zeros(tensor: Tensor) -> bool:
-    return tensor._is_zerotensor()
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
 
 
 def overrides_dispatch(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-@private(
-    "torch.utils._pytree.SUPPORTED_NODES",
-    otherwise=lambda cls: None,
-    without="classes that are registered with pytree count as plain objects",
-)
+@splitting.uses("torch.utils._pytree.SUPPORTED_NODES")
 def pytree_node(cls: type) -> Any:
     """The registered `flatten_fn` and `unflatten_fn` of a class, or None."""
-    return torch.utils._pytree.SUPPORTED_NODES.get(cls)
+    return torch.utils._pytree.SUPPORTED_NODES.get(cls) if splitting.fault is None else None
 
 
 BATCH_SHAPE = "_batch_shape"
@@ -151,12 +122,7 @@ def distribution_fields(distribution: torch.distributions.Distribution) -> dict[
     return fields
 
 
-def _copy_in_turn(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
-
-
-@private("torch._foreach_copy_", otherwise=_copy_in_turn, without=SLOWER)
+@splitting.uses("torch._foreach_copy_")
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """`target.copy_(source)` for each pair, in one launch where torch can."""
     torch._foreach_copy_(list(targets), list(sources))

@@ -49,6 +49,7 @@ def scatter(
     on each device's current stream. The host waits only for a piece that goes from a GPU to the CPU, and for the
     upload of a large tensor that is pinned already, which may be refilled as soon as this returns.
     """
+    _torch.splitting.require("dpfast.scatter")
     targets = _devices.parse_all(devices, "devices")
     dim = _checked_axis(tensor, dim, "tensor")
     rows = tensor.shape[dim]
@@ -70,6 +71,7 @@ def gather(tensors: Sequence[Tensor], device: DeviceLike, dim: int = 0) -> Tenso
 
     The result is ready on that device's current stream. The host does not wait, unless it is the CPU.
     """
+    _torch.splitting.require("dpfast.gather")
     target = _devices.parse(device, "device")
     pieces = [] if isinstance(tensors, Tensor) else list(tensors)
     if not pieces:

@@ -102,7 +102,7 @@ def test_canary_is_profiling():
     assert not _torch.is_profiling()
 
 
-def test_canary_thread_modes():
+def test_canary_autograd_state():
     ids = []
     for _ in range(2):
         spy(leaf(), lambda _: ids.append(_torch.backward_id())).backward()
@@ -125,7 +125,7 @@ def test_canary_thread_modes():
     assert not _torch.is_checkpoint_hook(own[0])
 
 
-def test_modes_can_be_put_on_another_thread():
+def test_canary_mode_stacks():
     seen = []
 
     class Functions(TorchFunctionMode):
@@ -181,7 +181,7 @@ def test_a_mode_sees_inside_an_operator_whose_kernel_is_called_directly():
     assert (seen, result.tolist()) == ([torch.ops.aten.neg.default], [-1, -1])
 
 
-def test_a_backward_pass_tells_which_node_is_running():
+def test_canary_is_accumulating():
     x, seen = leaf(), []
     x.register_post_accumulate_grad_hook(lambda _: seen.append(_torch.is_accumulating()))
     spy(x, lambda node: seen.extend([_torch.function_of(node), _torch.is_accumulating()])).backward()
@@ -210,7 +210,7 @@ def compiled(function, graphs):
     return torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
 
 
-def test_canary_never_compiled():
+def test_canary_compiling():
     graphs = []
 
     @_torch.never_compiled
@@ -249,7 +249,7 @@ def test_canary_compile_budget():
     assert len(graphs) == 10
 
 
-def test_canary_counted_frames():
+def test_canary_has_compiled():
     compiled(lambda x: x + 1, [])(leaf())
     assert _torch.has_compiled()
 
@@ -328,9 +328,15 @@ def test_canary_borrowed():
     assert _torch.storage_users(x.untyped_storage()) == idle
 
 
-def test_canary_is_zeros():
+def test_canary_is_lazy_value():
     assert _torch.is_lazy_value(torch._efficientzerotensor(2))
     assert not _torch.is_lazy_value(torch.zeros(2))
+
+
+def test_canary_is_dense():
+    x = torch.ones(2, 3, 4)
+    assert all(map(_torch.is_dense, (x, x.permute(2, 0, 1), x[:1].mT, x[:0, ::2])))
+    assert not any(map(_torch.is_dense, (x[..., ::2], x[:, :2], x[:1].expand(2, 3, 4))))
 
 
 def test_canary_pytree_node():
@@ -400,7 +406,7 @@ def test_canary_restore_device(side):
 
 
 @pytest.mark.cuda
-def test_canary_use_device(side):
+def test_canary_launch_on(side):
     seen = []
     _torch.launch_on(side.device_index, lambda *args: seen.append((torch.cuda.current_device(), *args)), ("a",), 7)
     assert seen == [(side.device_index, "a", torch.cuda.current_stream(side.device).cuda_stream, 7)]

@@ -149,6 +149,7 @@ def _header(tensor: Tensor, dim: int, wire: torch.device) -> dict[str, Any]:
 
 
 def _exchange(header: dict[str, Any], device: torch.device, group: dist.ProcessGroup | None) -> list[dict[str, Any]]:
+    """`all_gather_object` would need NumPy, which dpfast does not, and two collectives with a host wait each."""
     own = torch.frombuffer(bytearray(json.dumps(header).ljust(_HEADER_BYTES), "ascii"), dtype=torch.uint8).to(device)
     headers = own.new_empty(dist.get_world_size(group), _HEADER_BYTES)
     with _explained():

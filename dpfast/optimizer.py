@@ -20,7 +20,7 @@ from . import _torch, stepping
 from . import devices as _devices
 from .devices import CPU, DeviceLike
 from .links import Route, move, place
-from .optimizer_state import Shard, ShardedState, Values, is_shared, one_at_a_time
+from .optimizer_state import ShardedState, StateShard, Values, is_shared, one_at_a_time
 from .sharded import plain
 from .thresholds import LEAST_PART_BYTES, ROUND_BYTES
 
@@ -30,7 +30,7 @@ ELEMENTWISE = (
 )
 _HOOKED = optim.Optimizer.profile_hook_step(len).__code__  # of the wrapper with which torch runs the step hooks
 _PREPARED = object()  # a key that carries the loaded state through torch, which leaves unknown keys alone
-_Shard = Shard  # its name in stored pickles
+_Shard = StateShard  # its name in stored pickles
 
 
 class ShardedOptimizer(optim.Optimizer):
@@ -127,7 +127,7 @@ class ShardedOptimizer(optim.Optimizer):
         if (state := self._take_over_state()) is None:
             self._step_whole(options, active)
             return
-        state.mend()
+        state.reconcile()
         whole = _sharing_memory(params).union(filter(state.must_stay, params))
         sliced = [(group, param) for group, param in active if param not in whole]
         self._spread(state, [param for _, param in sliced])
@@ -229,7 +229,7 @@ class ShardedOptimizer(optim.Optimizer):
 
 def _has_shards(entry: Any) -> bool:
     """As in the pickles of the first format."""
-    return isinstance(entry, dict) and any(isinstance(shard, Shard) for shard in entry.get("shards", ()))
+    return isinstance(entry, dict) and any(isinstance(shard, StateShard) for shard in entry.get("shards", ()))
 
 
 def _ask_for_copies(optimizer: optim.Optimizer) -> None:
@@ -315,7 +315,7 @@ def _sharing_memory(params: Sequence[Tensor]) -> set[Tensor]:
     return found
 
 
-def _deal(params: Sequence[Tensor], loads: list[int]) -> list[list[Shard]]:
+def _deal(params: Sequence[Tensor], loads: list[int]) -> list[list[StateShard]]:
     """Cut the weights, in their order, into equal parts that each fill a round, and give each to the least loaded.
 
     A parameter is cut only where a part ends, along the outermost axis in memory that is long enough.
@@ -333,7 +333,9 @@ def _deal(params: Sequence[Tensor], loads: list[int]) -> list[list[Shard]]:
             if room < row_bytes:
                 owner, room = loads.index(min(loads)), part
             count = max(1, min(rows - start, room // max(1, row_bytes)))
-            shards.append(Shard(owner, param.shape, count * row_bytes, None if count == rows else (dim, start, count)))
+            shards.append(
+                StateShard(owner, param.shape, count * row_bytes, None if count == rows else (dim, start, count))
+            )
             loads[owner] += count * row_bytes
             room, start = room - count * row_bytes, start + count
         dealt.append(shards)

@@ -33,7 +33,7 @@ one_at_a_time = forks.lock()  # a thread that only reads the state still moves i
 
 
 @dataclasses.dataclass
-class Shard:
+class StateShard:
     """A slice of one parameter, and the plain optimizer's state for it."""
 
     owner: int  # an index into `devices`
@@ -55,13 +55,16 @@ class Shard:
         return _is_per_element(value, shape)
 
 
+Shard = StateShard  # its name in stored pickles
+
+
 class ShardedState(MutableMapping[Any, Any]):
     """Acts as the plain optimizer's `defaultdict(dict)`."""
 
     def __init__(self, devices: Sequence[torch.device], route: Route, entries: Mapping[Any, Any]) -> None:
         self.devices, self._route = devices, route
-        self.shards: dict[Tensor, list[Shard]] = {}  # those of a joined parameter are empty, and keep its places
-        self.stepping: list[list[Shard]] = []  # set for the time of a step, and so still set after one that failed
+        self.shards: dict[Tensor, list[StateShard]] = {}  # those of a joined parameter are empty, and keep its places
+        self.stepping: list[list[StateShard]] = []  # set for the time of a step, and so still set after one that failed
         self.is_saving = False
         self._entries: dict[Any, Any] = dict(entries)  # None where the shards have the state
         self._recent: list[Tensor] = []  # the last few that were joined
@@ -122,13 +125,13 @@ class ShardedState(MutableMapping[Any, Any]):
         self._route.peer_access = self._route.peer_access and not forbids_peers(params)
         return self._route
 
-    def adopt(self, param: Tensor, shards: list[Shard]) -> None:
+    def adopt(self, param: Tensor, shards: list[StateShard]) -> None:
         self.shards[param] = shards
         self._entries[param] = None
 
     def load(self, param: Tensor, values: Values) -> None:
         """`values` are on the CPU, and stay there until they are `spread`."""
-        self.adopt(param, [Shard(_LOADED, param.shape, 0, None, values)])
+        self.adopt(param, [StateShard(_LOADED, param.shape, 0, None, values)])
 
     def loads(self) -> list[int]:
         """The bytes of weights that each device owns."""
@@ -161,7 +164,9 @@ class ShardedState(MutableMapping[Any, Any]):
             return True
         return not all(_is_free(values, name, param.shape) for name in values)
 
-    def spread(self, param: Tensor, places: Sequence[Shard], start: Callable[[Tensor], Values] | None = None) -> None:
+    def spread(
+        self, param: Tensor, places: Sequence[StateShard], start: Callable[[Tensor], Values] | None = None
+    ) -> None:
         """Cut the state as `places` are. If there is none, `start` makes it for a slice. Call it with gradients off."""
         values, route = self._entries.get(param, {}), self.route_for([param])
         if values is None:  # loaded, or else empty
@@ -181,7 +186,7 @@ class ShardedState(MutableMapping[Any, Any]):
                     shard.state[name] = move([shard.of(value)], [part], route)[0]
         self.adopt(param, shards)
 
-    def mend(self) -> None:
+    def reconcile(self) -> None:
         """A step that failed may have reached only some slices of a parameter, which must have one state again.
 
         They keep the entries that all of them have, and count on from the first one's step.
@@ -243,7 +248,7 @@ def is_shared(holder: dict[Any, Any], key: Any) -> bool:
     return sys.getrefcount(holder[key]) > sys.getrefcount(alone[key])
 
 
-def _common_names(shards: Sequence[Shard]) -> list[str]:
+def _common_names(shards: Sequence[StateShard]) -> list[str]:
     """They differ only after a step that failed."""
     return [name for name in shards[0].state if all(name in shard.state for shard in shards)]
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,7 +20,8 @@ from torch import Tensor
 from . import _torch
 from .errors import free_frames
 from .links import Route, place, streams
-from .links.coalesce import Underway, start_move
+from .links.coalesce import PendingMove, start_move
+from .links.flat_layout import runs
 from .thresholds import COALESCED_BYTES
 from .weights.holdings import borrow
 
@@ -63,19 +65,19 @@ def run(slices: Sequence[Slice], round_bytes: int, step: Callable[[Sequence[Slic
     """`step` updates the `weights` of a round's slices. No two slices may overlap."""
     _find_weights(slices, route)
     rounds = _rounds(slices, round_bytes)
-    underway: collections.deque[Underway] = collections.deque()
+    pending: collections.deque[PendingMove] = collections.deque()
     try:
-        arriving = _fetch(rounds[0], underway, route)
+        arriving = _fetch(rounds[0], pending, route)
         for work, following in zip(rounds, [*rounds[1:], []], strict=True):
-            current, arriving = arriving, _fetch(following, underway, route)
-            current.arrive()
+            current, arriving = arriving, _fetch(following, pending, route)
+            current.wait_for_results()
             step(work)
-            underway.append(_send_back(work, route))
-            while len(underway) > 3:  # all but the next round's arrivals, and this round's and the last's results
-                underway.popleft().finish()
+            pending.append(_send_back(work, route))
+            while len(pending) > 3:  # all but the next round's arrivals, and this round's and the last's results
+                pending.popleft().wait()
     finally:
-        while underway:
-            underway.popleft().finish()
+        while pending:
+            pending.popleft().wait()
 
 
 def _find_weights(slices: Sequence[Slice], route: Route) -> None:
@@ -94,20 +96,18 @@ def _find_weights(slices: Sequence[Slice], route: Route) -> None:
 
 def _rounds(slices: Sequence[Slice], limit: int) -> list[list[Slice]]:
     """No device gets more than `limit` bytes of weights in one round, or packs more small ones for the others."""
-    owners = len({piece.owner for piece in slices})
-    rounds: dict[int, list[Slice]] = collections.defaultdict(list)
-    filled: dict[torch.device, tuple[int, int]] = {}
+    by_owner: dict[torch.device, list[Slice]] = collections.defaultdict(list)
     for piece in slices:
-        index, size = filled.get(piece.owner, (0, 0))
-        nbytes = piece.home.nbytes * (owners if piece.home.nbytes < COALESCED_BYTES else 1)
-        if size and size + nbytes > limit:
-            index, size = index + 1, 0
-        filled[piece.owner] = index, size + nbytes
-        rounds[index].append(piece)
-    return [rounds[index] for index in range(len(rounds))]
+        by_owner[piece.owner].append(piece)
+
+    def cost(piece: Slice) -> int:
+        return piece.home.nbytes * (len(by_owner) if piece.home.nbytes < COALESCED_BYTES else 1)
+
+    rounds = itertools.zip_longest(*(runs(own, cost, limit) for own in by_owner.values()), fillvalue=())
+    return [list(itertools.chain.from_iterable(work)) for work in rounds]
 
 
-def _fetch(work: Sequence[Slice], underway: collections.deque[Underway], route: Route) -> Underway:
+def _fetch(work: Sequence[Slice], pending: collections.deque[PendingMove], route: Route) -> PendingMove:
     """Start to send the owners what they lack."""
     wanted = []
     for piece in work:
@@ -118,13 +118,13 @@ def _fetch(work: Sequence[Slice], underway: collections.deque[Underway], route: 
         if piece.weights is None:
             wanted.append((piece, "weights", piece.home))
     arrived, transfer = start_move([source for *_, source in wanted], [piece.owner for piece, *_ in wanted], route)
-    underway.append(transfer)
+    pending.append(transfer)
     for (piece, field, _), tensor in zip(wanted, arrived, strict=True):
         setattr(piece, field, tensor)
     return transfer
 
 
-def _send_back(work: Sequence[Slice], route: Route) -> Underway:
+def _send_back(work: Sequence[Slice], route: Route) -> PendingMove:
     """Also where the owner is the parameter's own device, if the optimizer has rebound `.data`."""
     results: list[tuple[Any, Tensor]] = []
     for piece in work:

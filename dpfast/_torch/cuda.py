@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .fallback import splitting
 
 __all__ = [
     "after_clearing_workspaces", "current_device", "current_stream", "launch_on", "load_linalg", "raw_stream",
-    "restore_device", "set_stream",
+    "restore_device", "set_stream", "set_streams",
 ]  # fmt: skip
 
 _C: Any = torch._C
@@ -46,6 +46,14 @@ def set_stream(stream: torch.cuda.Stream) -> None:
     _set_stream(stream.stream_id, stream.device_index, stream.device_type)
 
 
+def set_streams(streams: Iterable[torch.cuda.Stream]) -> None:
+    """Make each stream current on its device. The current device stays as it is."""
+    device = _C._cuda_getDevice()
+    for stream in streams:
+        _set_stream(stream.stream_id, stream.device_index, stream.device_type)
+    _C._cuda_maybeExchangeDevice(device)
+
+
 @splitting.uses("torch._C._cuda_getDevice")
 def current_device() -> int:
     return _C._cuda_getDevice()
@@ -58,12 +66,12 @@ def restore_device(index: int) -> None:
 
 
 @splitting.uses("torch._C._cuda_exchangeDevice")
-def launch_on(index: int, function: Callable[..., None], arguments: tuple[object, ...], max_blocks: int) -> None:
-    """Call `function(*arguments, stream, max_blocks)` with device `index` current, and its current stream's handle."""
+def launch_on(index: int, function: Callable[..., None], *arguments: object) -> None:
+    """Call `function` with device `index` current."""
     previous = _C._cuda_getDevice()
     try:
         _C._cuda_exchangeDevice(index)
-        function(*arguments, _C._cuda_getCurrentRawStream(index), max_blocks)
+        function(*arguments)
     finally:
         _C._cuda_maybeExchangeDevice(previous)
 

@@ -1,6 +1,6 @@
 """Tells when code outside dpfast asks for a stream or switches to one. Torch has no hook for that.
 
-All its Python functions for streams end in a few private ones, which are wrapped when the first listener comes.
+All its Python functions for streams end in a few private ones, which are wrapped while there is a listener.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ class Listener(Protocol):
 
 _listeners: set[weakref.ref[Listener]] = set()
 _wrapping = forks.lock()
+_replaced: dict[tuple[Any, str], tuple[Any, Any]] = {}  # by owner and name: what the owner had itself, and its wrapper
 
 
 def listen(listener: Listener) -> bool:
@@ -42,22 +43,32 @@ def listen(listener: Listener) -> bool:
         return False
     with _wrapping:
         _wrap_all()
-    _listeners.add(weakref.ref(listener, _listeners.discard))
+        _listeners.add(weakref.ref(listener, _listeners.discard))
     return True
 
 
 def stop_listening(listener: Listener) -> None:
-    _listeners.discard(weakref.ref(listener))
+    """The last one leaves torch as it was."""
+    with _wrapping:
+        _listeners.discard(weakref.ref(listener))
+        for (owner, name), (own, telling) in () if _listeners else _replaced.items():
+            if vars(owner).get(name) is telling:
+                delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
 @functools.cache
+def _places() -> list[tuple[Any, str]]:
+    return [(pkgutil.resolve_name(path), name) for path, _, name in (api.rpartition(".") for api in _listening.apis)]
+
+
 def _wrap_all() -> None:
-    for api in _listening.apis:
-        path, _, name = api.rpartition(".")
-        owner = pkgutil.resolve_name(path)
-        setattr(owner, name, _telling(getattr(owner, name)))
+    for owner, name in _places():
+        if (function := getattr(owner, name)) not in _replaced.get((owner, name), ())[1:]:
+            _replaced[owner, name] = vars(owner).get(name), _telling(function)
+            setattr(owner, name, _telling(function))
 
 
+@functools.cache
 def _telling(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -13,8 +13,8 @@ from .fallback import splitting
 
 __all__ = [
     "BATCH_SHAPE", "borrowed", "copy_each", "cutter", "distribution_fields", "graph_and_hooks", "is_dense",
-    "is_lazy_value", "is_strided", "overrides_dispatch", "pytree_node", "storage_id", "storage_users", "unflatten",
-    "version", "versions",
+    "is_lazy_value", "is_strided", "no_view_tracking", "overrides_dispatch", "pytree_node", "storage_id",
+    "storage_users", "unflatten", "version", "versions",
 ]  # fmt: skip
 
 _C: Any = torch._C
@@ -53,6 +53,12 @@ def cutter(pieces: Sequence[tuple[Sequence[int], int]]) -> Callable[[Tensor], li
         templates.append(torch.empty(shape, device="meta"))
         end = start + templates[-1].numel()
     return lambda flat: list(map(_C._nn.unflatten_dense_tensors(flat, templates).__getitem__, places))
+
+
+@splitting.uses("torch._C._AutoDispatchBelowADInplaceOrView")
+def no_view_tracking() -> Any:
+    """Inside, a view op gives what its `.data` would: no view to autograd, with a version counter of its own."""
+    return _C._AutoDispatchBelowADInplaceOrView()
 
 
 def _views_are_counted() -> bool:

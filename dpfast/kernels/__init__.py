@@ -3,14 +3,13 @@
 What holds for every operation here:
 
 - All the tensors of a call are on one device, but for the sources of `refresh`. The work goes on that device's current
-  stream, whichever device is current, and never blocks the host. CPU tensors always use the torch forms.
+  stream, whichever device is current, and never blocks the host. CPU tensors always use the torch backend.
 - Autograd does not see the writes, and no version counter moves. `take_rows` and `place_rows` are differentiable.
 - `overlap=True` keeps the kernel to about 32 blocks, which leaves the rest of the GPU to the model.
 """
 
 from .backends import backend, choice, describe, extension_for, hashes_quickly, use
-from .ops import copy, fingerprint, pack, refresh, sum_into, unpack
-from .rows import place_rows, take_rows
+from .ops import copy, fingerprint, pack, place_rows, refresh, sum_into, take_rows, unpack
 
 __all__ = [
     "backend",

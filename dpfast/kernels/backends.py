@@ -1,4 +1,7 @@
-"""Choose the best backend that works: the compiled extension, then Triton, then plain torch."""
+"""Chooses the best backend that works: the compiled extension, then Triton, then plain torch.
+
+Each is first run on a little real data. A binary may import and still not run, as when the driver is older than nvcc.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,10 @@ from torch import Tensor
 
 from .. import forks
 from ..errors import warn
-from . import selfcheck, torch_forms
+from . import torch_backend
 
 _NAMES = ("cuda", "triton", "torch")  # best first
-_MODULES = {"cuda": "cuda_forms", "triton": "triton_forms", "torch": "torch_forms", "rows": "triton_rows"}
+_ROWS = "rows"  # Triton's kernels for rows, which are checked apart from its others
 _IF_ABSENT = {
     "dpfast._C": "dpfast was installed without its CUDA extension; reinstall it with nvcc on PATH",
     "triton": "Triton is not installed",
@@ -27,8 +30,7 @@ _lock = forks.lock()
 _override: str | None = None  # set by use()
 _faults: dict[str, str] = {}  # why a backend cannot be used
 _passed: set[tuple[str, tuple[int, int]]] = set()  # a binary can hold code for one architecture and not another
-_chosen: dict[int, ModuleType] = {}  # by device index: all that a call looks at once the choice is made
-_chosen_for_rows: dict[int, ModuleType] = {}
+_chosen: dict[tuple[torch.device, bool], ModuleType] = {}  # all that a call looks at once the choice is made
 
 
 def backend() -> str:
@@ -37,7 +39,7 @@ def backend() -> str:
         if not torch.cuda.is_available():
             return _choose(None)
         # A device that is in use already, if there is one: the check would take memory on any other.
-        return _choose(next(iter(_chosen), torch.cuda.current_device()))
+        return _choose(next((own.index for own, _ in list(_chosen) if own.type == "cuda"), torch.cuda.current_device()))
 
 
 def describe() -> str:
@@ -63,22 +65,19 @@ def use(name: str) -> Iterator[None]:
         _set_override(previous)
 
 
-def forms_for(tensor: Tensor) -> ModuleType:
-    """The module whose functions serve this tensor's device."""
-    if not tensor.is_cuda:
-        return torch_forms
-    index = tensor.get_device()
-    return _chosen.get(index) or _remember(_chosen, index, rows=False)
+def backend_for(device: torch.device, rows: bool = False) -> ModuleType:
+    """The module whose functions serve a device. With `rows`, for taking and placing those."""
+    return _chosen.get((device, rows)) or _remember(device, rows)
 
 
 def extension_for(device: torch.device) -> ModuleType | None:
     """`dpfast._C`, if its kernels serve this device."""
-    return getattr(_forms_on(device), "extension", None)
+    return getattr(backend_for(device), "extension", None)
 
 
 def hashes_quickly(device: torch.device) -> bool:
     """Whether a fingerprint is one pass over the memory. In plain torch it costs more than sending the bytes."""
-    return _forms_on(device) is not torch_forms
+    return backend_for(device) is not torch_backend
 
 
 def choice() -> tuple[str | None, int]:
@@ -86,26 +85,11 @@ def choice() -> tuple[str | None, int]:
     return _override, len(_faults)
 
 
-def _forms_on(device: torch.device) -> ModuleType:
-    if device.type != "cuda":
-        return torch_forms
-    return _chosen.get(device.index) or _remember(_chosen, device.index, rows=False)
-
-
-def row_forms_for(tensor: Tensor) -> ModuleType:
-    """As `forms_for`, for taking and placing rows, which the extension leaves to Triton."""
-    if not tensor.is_cuda:
-        return torch_forms
-    index = tensor.get_device()
-    return _chosen_for_rows.get(index) or _remember(_chosen_for_rows, index, rows=True)
-
-
 def _set_override(name: str | None) -> None:
     global _override
     with _lock:
         _override = name
         _chosen.clear()
-        _chosen_for_rows.clear()
 
 
 def _requested() -> str | None:
@@ -116,16 +100,17 @@ def _requester() -> str:
     return "dpfast.kernels.use" if _override is not None else "DPFAST_BACKEND"
 
 
-def _remember(cache: dict[int, ModuleType], index: int, *, rows: bool) -> ModuleType:
-    with torch.cuda.device(index):
+def _remember(device: torch.device, rows: bool) -> ModuleType:
+    if device.type != "cuda":
+        return _chosen.setdefault((device, rows), torch_backend)
+    with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():  # a self-check syncs, which would break the capture
-            return torch_forms
+            return torch_backend
     with _lock:
-        name = _choose(index)
+        name = _choose(device.index)
         if rows and name != "torch":
-            name = "rows" if (name == "triton" or _has_gil()) and _works("rows", index, warns=False) else "torch"
-        cache[index] = _forms(name)
-        return cache[index]
+            name = _ROWS if (name == "triton" or _has_gil()) and _works(_ROWS, device.index, warns=False) else "torch"
+        return _chosen.setdefault((device, rows), _module(name))
 
 
 def _choose(index: int | None) -> str:
@@ -159,7 +144,7 @@ def _works(name: str, index: int, *, warns: bool) -> bool:
     if name in _faults or key in _passed:
         return name not in _faults
     try:
-        selfcheck.check(_forms(name), torch.device("cuda", index))
+        self_check(_module(name), torch.device("cuda", index), rows=name == _ROWS)
     except torch.OutOfMemoryError:
         raise  # says nothing about the backend
     except Exception as error:  # noqa: BLE001 - drivers, loaders and Triton's compiler fail in ways of their own
@@ -168,7 +153,6 @@ def _works(name: str, index: int, *, warns: bool) -> bool:
             return False
         _faults[name] = f"its self-check failed on cuda:{index} ({type(error).__name__}: {error})"
         _chosen.clear()
-        _chosen_for_rows.clear()
         if warns:
             warn(
                 f"The {name} backend is not used, because {_faults[name]}. Results are the same without it, but "
@@ -179,5 +163,26 @@ def _works(name: str, index: int, *, warns: bool) -> bool:
     return True
 
 
-def _forms(name: str) -> ModuleType:
-    return importlib.import_module(f".{_MODULES[name]}", __package__)
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f".{'triton' if name == _ROWS else name}_backend", __package__)
+
+
+def self_check(module: ModuleType, device: torch.device, rows: bool = False) -> None:
+    """Raise unless a backend gives torch's results on `device`. It waits for the current stream, once."""
+    with torch.no_grad():
+        expected, actual = _samples(torch_backend, device, rows), _samples(module, device, rows)
+        agree = torch.stack([(actual[name] == expected[name]).all() for name in actual]).tolist()
+    wrong = [name for name, right in zip(actual, agree, strict=True) if not right]
+    if wrong:
+        raise RuntimeError(f"wrong results from {', '.join(wrong)}")
+
+
+def _samples(module: ModuleType, device: torch.device, rows: bool) -> dict[str, Tensor]:
+    data = torch.arange(1, 36, dtype=torch.float32, device=device).view(5, 7)
+    if rows:
+        return {"take_rows": module.take_rows(data, torch.arange(4, 0, -2, device=device))}
+    results = {name: torch.zeros_like(data) for name in ("copy", "pack", "sum")}
+    module.copy([results["copy"][:, :5]], [data[:, 2:].t()], False)
+    module.pack(results["pack"], [data[1], data[3:]], [0, 48], False, False)
+    module.sum_into(results["sum"], [data, data.half()], False)
+    return results | {"fingerprint": module.fingerprint([data, data[1]])}

@@ -1,13 +1,14 @@
-"""The batched operations: what each promises, and the checks that all backends share."""
+"""The operations: what each promises, and the checks that all backends share."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backends import forms_for
+from .backends import backend_for
 
 _SINGLE = frozenset({torch.float16, torch.bfloat16, torch.float32})
 
@@ -17,7 +18,7 @@ def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], *, overlap: bool 
     if len(targets) != len(sources):
         raise ValueError(f"copy got {len(targets)} targets and {len(sources)} sources. Pass one source a target.")
     if targets:
-        forms_for(targets[0]).copy(targets, sources, overlap)
+        backend_for(targets[0].device).copy(targets, sources, overlap)
 
 
 def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], *, overlap: bool = False) -> None:
@@ -27,13 +28,13 @@ def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], *, ove
     are raw, so a lazy conjugate or negation is the caller's to resolve.
     """
     if _has_pieces(flat, tensors, offsets):
-        forms_for(flat).pack(flat, tensors, offsets, overlap)
+        backend_for(flat.device).pack(flat, tensors, offsets, overlap, False)
 
 
 def unpack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], *, overlap: bool = False) -> None:
     """Fill each tensor with the bytes at its offset in `flat`: the reverse of `pack`, on the same terms."""
     if _has_pieces(flat, tensors, offsets):
-        forms_for(flat).unpack(flat, tensors, offsets, overlap)
+        backend_for(flat.device).pack(flat, tensors, offsets, overlap, True)
 
 
 def sum_into(out: Tensor, sources: Sequence[Tensor], *, overlap: bool = False) -> None:
@@ -61,7 +62,7 @@ def sum_into(out: Tensor, sources: Sequence[Tensor], *, overlap: bool = False) -
     if out.is_neg():
         raise ValueError("sum_into got an out that is a lazy negation. Pass a plain tensor.")
     if count:
-        forms_for(out).sum_into(out, [source.resolve_neg() for source in sources], overlap)
+        backend_for(device).sum_into(out, [source.resolve_neg() for source in sources], overlap)
 
 
 def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
@@ -71,7 +72,7 @@ def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
     """
     if not tensors:
         return torch.empty(0, dtype=torch.int64, device="cpu")
-    return forms_for(tensors[0]).fingerprint(tensors)
+    return backend_for(tensors[0].device).fingerprint(tensors)
 
 
 def refresh(targets: Sequence[Tensor], sources: Sequence[Tensor], target_hashes: Tensor, source_hashes: Tensor) -> None:
@@ -81,7 +82,21 @@ def refresh(targets: Sequence[Tensor], sources: Sequence[Tensor], target_hashes:
     """
     if not len(targets) == len(sources) == len(target_hashes) == len(source_hashes):
         raise ValueError(f"refresh got {len(targets)} targets. Pass a source and two hashes for each.")
-    forms_for(target_hashes).refresh(targets, sources, target_hashes, source_hashes)
+    backend_for(target_hashes.device).refresh(targets, sources, target_hashes, source_hashes)
+
+
+def take_rows(source: Tensor, index: Tensor) -> Tensor:
+    """Return `source[index]`. `index` is a vector of int64 on the same device, which names no row twice."""
+    _require_index(source, index)
+    return _Take.apply(source, index)
+
+
+def place_rows(source: Tensor, index: Tensor, rows: int, fill: complex = 0) -> Tensor:
+    """Return `rows` rows of `fill` in which `result[index] = source`. `index` is as for `take_rows`."""
+    _require_index(source, index)
+    if len(index) != len(source):
+        raise ValueError(f"source has {len(source)} rows but index has {len(index)}. Pass one index a row.")
+    return _Place.apply(source, index, rows, fill)
 
 
 def _has_pieces(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int]) -> bool:
@@ -90,3 +105,41 @@ def _has_pieces(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int])
     if not flat.is_contiguous():
         raise ValueError(f"flat has strides {flat.stride()}. Pass a contiguous tensor.")
     return bool(tensors)
+
+
+def _require_index(source: Tensor, index: Tensor) -> None:
+    if source.dim() == 0:
+        raise ValueError("source is a 0-dim tensor, which has no rows. Pass a tensor with at least one axis.")
+    if index.dtype != torch.int64 or index.dim() != 1 or index.device != source.device:
+        raise ValueError(
+            f"index is {index.dtype} {tuple(index.shape)} on {index.device}. Pass a vector of int64 on {source.device}."
+        )
+
+
+class _Take(torch.autograd.Function):
+    """`take_rows`. It and `_Place` are each other's backward, so both are differentiable to any order."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.rows = len(source)
+        return backend_for(source.device, rows=True).take_rows(source, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Place.apply(grad, *ctx.saved_tensors, ctx.rows, 0), None
+
+
+class _Place(torch.autograd.Function):
+    """`place_rows`."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, index: Tensor, rows: int, fill: complex) -> Tensor:
+        ctx.save_for_backward(index)
+        result = source.new_full((rows, *source.shape[1:]), fill)
+        backend_for(source.device, rows=True).place_rows(result, source, index)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Take.apply(grad, *ctx.saved_tensors), None, None, None

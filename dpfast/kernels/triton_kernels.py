@@ -1,4 +1,4 @@
-"""The Triton kernels. `triton_forms` and `triton_rows` launch them.
+"""The Triton kernels. `triton_backend` launches them.
 
 The batched ones read a table with a row for each piece, whose first column is the piece's first tile, and programs
 stride over the tiles. Block sizes are fixed, because Triton's autotuner is not thread-safe.

@@ -18,12 +18,12 @@ from .schedule import (
     HOST,
     Action,
     Copy,
-    Hash,
+    Fingerprint,
     Link,
-    Mend,
     Pack,
     Queue,
     Record,
+    Refresh,
     Region,
     Ring,
     Schedule,
@@ -38,19 +38,19 @@ _SLOTS = 4  # chunks in a ring: one arrives, one is added to, one leaves, and on
 
 
 @dataclasses.dataclass(eq=False)
-class _Step:
+class _QueuedStep:
     """An action, or only a point in a queue. `seen` has the last step of each queue that is known to precede it."""
 
     queue: Hashable
     position: int
     seen: dict[Hashable, int]
     action: Action | None = None
-    waits: Sequence[_Step] = ()
+    waits: Sequence[_QueuedStep] = ()
     event: int | None = None
     last_waiter: int = -1
 
 
-_Use = tuple[int, int, bool, _Step]  # the start and stop of the bytes, and whether the step writes them
+_Use = tuple[int, int, bool, _QueuedStep]  # the start and stop of the bytes, and whether the step writes them
 
 
 def queue_of(device: torch.device, role: Role) -> Queue:
@@ -68,9 +68,9 @@ class Builder:
         self._buffers = self._given_events = 0
         self._owners: dict[int, Queue] = {}
         self._uses: dict[int, list[_Use]] = {}
-        self._starts: dict[Queue, _Step] = {}
-        self._last: dict[Queue, _Step] = {}
-        self._steps: list[_Step] = []
+        self._starts: dict[Queue, _QueuedStep] = {}
+        self._last: dict[Queue, _QueuedStep] = {}
+        self._steps: list[_QueuedStep] = []
         self._rings: dict[Ring, list[int]] = {}  # its buffer, where the next chunk goes, and its size so far
         self._traffic: collections.Counter[Link] = collections.Counter()
 
@@ -89,7 +89,7 @@ class Builder:
         if after_event:
             event = self._next_given()
             if device != CPU:
-                self._uses[span.buffer] = [(0, nbytes, True, _Step(event, 0, {event: 0}, event=event))]
+                self._uses[span.buffer] = [(0, nbytes, True, _QueuedStep(event, 0, {event: 0}, event=event))]
         return span
 
     def slot(self, device: torch.device, nbytes: int, *, pinned: bool = False) -> Span:
@@ -138,13 +138,13 @@ class Builder:
         queue = queue_of(self.device_of(out[0]), "work")
         self._add(queue, Sum(out, tuple(terms)), [span for span, _ in terms], [out[0]])
 
-    def hash(self, out: Span, pieces: Sequence[Span]) -> None:
-        self._add(queue_of(self.device_of(out), "current"), Hash(out, tuple(pieces)), pieces, [out])
+    def fingerprint(self, out: Span, pieces: Sequence[Span]) -> None:
+        self._add(queue_of(self.device_of(out), "current"), Fingerprint(out, tuple(pieces)), pieces, [out])
 
-    def mend(self, targets: Sequence[Span], sources: Sequence[Span], *hashes: Span) -> None:
+    def refresh(self, targets: Sequence[Span], sources: Sequence[Span], *hashes: Span) -> None:
         """`hashes` are the targets' and the sources'. The sources alone may be on another device."""
         queue = queue_of(self.device_of(targets[0]), "current")
-        self._add(queue, Mend(tuple(targets), tuple(sources), *hashes), [*sources, *hashes], targets)
+        self._add(queue, Refresh(tuple(targets), tuple(sources), *hashes), [*sources, *hashes], targets)
 
     def signal(self, device: torch.device, spans: Iterable[Span]) -> None:
         """Record the caller's next event once all steps so far have finished with `spans`."""
@@ -194,13 +194,13 @@ class Builder:
         self._owners[buffer] = owner
         self._uses[buffer] = [(0, 1 << 62, True, self._start(owner))]
 
-    def _start(self, queue: Queue) -> _Step:
+    def _start(self, queue: Queue) -> _QueuedStep:
         """All that the queue was given before this schedule."""
         if queue not in self._starts:
-            self._starts[queue] = self._last[queue] = _Step(queue, 0, {queue: 0})
+            self._starts[queue] = self._last[queue] = _QueuedStep(queue, 0, {queue: 0})
         return self._starts[queue]
 
-    def _conflicts(self, reads: Iterable[Span], writes: Iterable[Span]) -> set[_Step]:
+    def _conflicts(self, reads: Iterable[Span], writes: Iterable[Span]) -> set[_QueuedStep]:
         return {
             step
             for spans, writing in ((reads, False), (writes, True))
@@ -219,7 +219,7 @@ class Builder:
             for span in spans:
                 self._uses[span.buffer].append((span.start, span.stop, writing, step))
 
-    def _follow(self, queue: Queue, earlier: Iterable[_Step]) -> _Step:
+    def _follow(self, queue: Queue, earlier: Iterable[_QueuedStep]) -> _QueuedStep:
         """A new step that comes after all of `earlier`. It waits only for those that nothing else orders it behind."""
         self._start(queue)
         seen, waits = dict(self._last[queue].seen), []
@@ -229,7 +229,7 @@ class Builder:
                 seen.update((key, position) for key, position in other.seen.items() if position > seen.get(key, -1))
         if queue == HOST and len(waits) > 1:  # one stream waits for them all, so that the host blocks once
             waits = [self._follow(waits[0].queue, waits)]  # type: ignore[arg-type]
-        step = _Step(queue, len(self._steps) + 1, seen, waits=waits)
+        step = _QueuedStep(queue, len(self._steps) + 1, seen, waits=waits)
         seen[queue] = step.position
         for other in waits:
             other.last_waiter = step.position

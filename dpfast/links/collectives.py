@@ -23,7 +23,7 @@ from .schedule import Span
 T = TypeVar("T")
 # By whether the extension issues them and the chain is long: the MiB of a chunk, and of one in a lone large weight.
 _CHUNKS = {(True, False): (6, 4), (True, True): (32, 16), (False, False): (32, 16), (False, True): (64, 64)}
-Pieces = Sequence[tuple[int, Span]]  # the memory of a shipment on one device: spans in order, each with its offset
+Pieces = Sequence[tuple[int, Span]]  # the memory of a message on one device: spans in order, each with its offset
 
 
 def start(devices: Sequence[torch.device], route: Route) -> Builder:
@@ -70,7 +70,7 @@ def _pipelined(builder: Builder, nbytes: int) -> Iterator[tuple[int, int]]:
 def broadcast(
     builder: Builder, source: Pieces, targets: Sequence[Pieces], start: int = 0, stop: int | None = None
 ) -> None:
-    """Copy a shipment's bytes to each target. A chunk in one span is sent or lands in place; others are packed."""
+    """Copy a message's bytes to each target. A chunk in one span is sent or lands in place; others are packed."""
     stop = source[-1][0] + source[-1][1].nbytes if stop is None else stop
     for low, high in _pipelined(builder, stop - start if targets else 0):
         bounds = start + low, start + high

@@ -1,7 +1,7 @@
-"""What a move allocates and copies, worked out once for each set of shapes.
+"""What one call of `coalesce` allocates and copies, worked out once for each set of shapes.
 
-Small tensors that share a link travel as one parcel. A large one is a parcel of its own, and is not copied at either
-end if it is dense there.
+Small tensors that share a link are packed into one message. A large one is a message of its own, and is not copied at
+either end if it is dense there.
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..devices import CPU
 from ..thresholds import COALESCED_BYTES, PINNED_BYTES
 from . import streams
@@ -29,9 +29,8 @@ from .streams import Role
 
 # Torch's host allocator would round each large shard up to a power of two, and keep those of three calls for good.
 _MOST_STAGED = 2 * PINNED_BYTES  # larger uploads pass through a ring
-_data = operator.attrgetter("data")
-Forms = tuple[tuple[Any, ...], ...]  # the devices, dtypes, shapes and strides of some tensors
-Trip = tuple[Region, Region | torch.device]  # a source, and where it goes: into a tensor, or to a new one
+Metadata = tuple[tuple[Any, ...], ...]  # the devices, dtypes, shapes and strides of some tensors
+Move = tuple[Region, Region | torch.device]  # a source, and where it goes: into a tensor, or to a new one
 
 
 def _for_upload(allocate: Callable[[], Tensor], device: torch.device) -> Tensor:
@@ -42,7 +41,7 @@ def _for_upload(allocate: Callable[[], Tensor], device: torch.device) -> Tensor:
     return tensor
 
 
-class _Parcel(NamedTuple):
+class _Message(NamedTuple):
     """One copy over a link, and the copies within a device before and after it: (target, source) each."""
 
     packing: list[tuple[Region, Region]]
@@ -52,17 +51,17 @@ class _Parcel(NamedTuple):
     by_ring: bool = False  # `outgoing` is pageable memory
 
 
-class Manifest:
-    """Give it the tensors' forms, then `allocate` any targets, and `plan` the trips. It can then `run` many times."""
+class CopyPlan:
+    """Give it the tensors' metadata, `allocate` any targets, and `build` it. It can then `run` many times."""
 
-    def __init__(self, route: Route, forms: Forms, pinned: Sequence[int]) -> None:
+    def __init__(self, route: Route, metadata: Metadata, pinned: Sequence[int]) -> None:
         self.builder = Builder(route.is_direct, PINNED_BYTES // 4)
-        self.regions = [self._region(device, Spec(*spec)) for device, *spec in zip(*forms, strict=True)]
+        self.regions = [self._region(device, Spec(*spec)) for device, *spec in zip(*metadata, strict=True)]
         self._pinned = pinned
         self._allocations: list[Callable[[], Tensor]] = []
-        self._results: list[tuple[int, Tiling | None, list[int]]] = []  # a buffer, how to cut it, and for which trips
+        self._results: list[tuple[int, Tiling | None, list[int]]] = []  # a buffer, how to cut it, and for which moves
         self._borrowed: set[torch.device] = set()  # devices that read the caller's pinned memory
-        self._places: list[int] = []  # of each trip's result, among all of them
+        self._places: list[int] = []  # of each move's result, among all of them
 
     def allocate(self, device: torch.device, spec: Spec, *, pinned: bool = False, upload: bool = False) -> Region:
         new = functools.partial(torch.empty_strided, *spec[1:], dtype=spec.dtype, device=device)
@@ -72,40 +71,40 @@ class Manifest:
         self.regions.append(self._region(device, spec, upload))
         return self.regions[-1]
 
-    def plan(self, trips: Sequence[Trip], ends_on: Role = "current") -> tuple[Builder, Manifest]:
+    def build(self, moves: Sequence[Move], ends_on: Role = "current") -> tuple[Builder, CopyPlan]:
         """Each device's stream of the role `ends_on` waits for the copies. Its current stream must in the end."""
         builder = self.builder
         groups: dict[tuple[torch.device, torch.device, bool, int], list[int]] = collections.defaultdict(list)
-        for i, (source, target) in enumerate(trips):
+        for i, (source, target) in enumerate(moves):
             is_new = not isinstance(target, Region)
             ends = builder.device_of(source), builder.device_of(target) if isinstance(target, Region) else target
             alone = not 0 < source.spec.nbytes < COALESCED_BYTES
             groups[(*ends, is_new, i if alone else -1)].append(i)
         local: list[tuple[Region, Region]] = []
-        parcels = []
-        uploads = (trips[i][0] for (origin, to, *_), own in groups.items() if origin == CPU != to for i in own)
+        messages = []
+        uploads = (moves[i][0] for (origin, to, *_), own in groups.items() if origin == CPU != to for i in own)
         by_ring = sum(source.spec.nbytes for source in uploads if source.buffer not in self._pinned) > _MOST_STAGED
         for (origin, destination, is_new, _), members in groups.items():
-            members.sort(key=lambda i: str(trips[i][0].spec.dtype))  # neighbours of one dtype are cut in one call
-            sources = [trips[i][0] for i in members]
-            targets: list[Region] = [trips[i][1] for i in members]  # type: ignore[misc]
+            members.sort(key=lambda i: str(moves[i][0].spec.dtype))  # neighbours of one dtype are cut in one call
+            sources = [moves[i][0] for i in members]
+            targets: list[Region] = [moves[i][1] for i in members]  # type: ignore[misc]
             landing = None
             if is_new:
                 targets, landing = self._new_targets(sources, members, origin, destination)
             if origin != destination and sources[0].spec.nbytes:
-                parcels.append(self._parcel(sources, targets, landing, by_ring))
+                messages.append(self._message(sources, targets, landing, by_ring))
             elif sources[0].spec.nbytes:
                 local += zip(targets, sources, strict=True)
-        places = {trip: at for at, trip in enumerate((i for *_, own in self._results for i in own), 1)}
-        self._places = [places.get(trip, 0) for trip in range(len(trips))]
-        self._schedule(local, parcels, ends_on)
+        places = {move: at for at, move in enumerate((i for *_, own in self._results for i in own), 1)}
+        self._places = [places.get(move, 0) for move in range(len(moves))]
+        self._schedule(local, messages, ends_on)
         self.devices = {builder.device_of(region) for region in self.regions}
         self.schedule = builder.build()
         del self.builder
         return builder, self
 
     def run(self, tensors: Sequence[Tensor], route: Route) -> tuple[list[Tensor], list[Tensor]]:
-        """Returns the allocations, in order, and for each trip to a device the new tensor there."""
+        """Returns the allocations, in order, and for each move to a device the new tensor there."""
         made = [allocate() for allocate in self._allocations]
         buffers = [*tensors, *made]
         if self.schedule.steps:
@@ -113,9 +112,9 @@ class Manifest:
         for device in self._borrowed:  # the caller may refill its pinned memory as soon as it is back in control
             route.defer(streams.mark(streams.side(device, "upload")).synchronize)  # type: ignore[union-attr]
         results: list[Any] = [None]
-        for buffer, tiling, _ in self._results:
-            # With `.data`, a piece is no view to autograd, and has a version counter of its own.
-            results += map(_data, tiling.views(buffers[buffer])) if tiling else [buffers[buffer]]
+        with _torch.no_view_tracking():  # a write to one piece must not seem to change its neighbours
+            for buffer, tiling, _ in self._results:
+                results += tiling.views(buffers[buffer]) if tiling else [buffers[buffer]]
         return made, list(map(results.__getitem__, self._places))
 
     def _region(self, device: torch.device, spec: Spec, upload: bool = False) -> Region:
@@ -133,7 +132,7 @@ class Manifest:
     def _new_targets(
         self, sources: list[Region], members: list[int], origin: torch.device, destination: torch.device
     ) -> tuple[list[Region], Span | None]:
-        """On a GPU, small results stay in the memory that their parcel landed in."""
+        """On a GPU, small results stay in the memory that their message landed in."""
         specs = [source.spec.dense() for source in sources]
         if destination == CPU:
             targets = [self.allocate(CPU, spec) for spec in specs]
@@ -143,7 +142,7 @@ class Manifest:
         self._results.append((span.buffer, tiling, members))
         return targets, span
 
-    def _parcel(self, sources: list[Region], targets: list[Region], landing: Span | None, by_ring: bool) -> _Parcel:
+    def _message(self, sources: list[Region], targets: list[Region], landing: Span | None, by_ring: bool) -> _Message:
         origin, destination = self.builder.device_of(sources[0]), self.builder.device_of(targets[0])
         specs = [source.spec.dense() for source in sources]
         alone, large = len(sources) == 1, specs[0].nbytes >= COALESCED_BYTES
@@ -156,18 +155,18 @@ class Manifest:
             slots, outgoing, _ = self._tiled(origin, specs, pinned=origin == CPU and not by_ring)
             packing = list(zip(slots, sources, strict=True))
         if landing is not None:
-            return _Parcel(packing, outgoing, landing, [], by_ring)
+            return _Message(packing, outgoing, landing, [], by_ring)
         # Small downloads are pinned, so that they all run at once. A large one would pin as much as it is large.
         if alone and targets[0].spec.lies_like(specs[0]) and (large or destination != CPU):
-            return _Parcel(packing, outgoing, targets[0].span, [], by_ring)
+            return _Message(packing, outgoing, targets[0].span, [], by_ring)
         slots, incoming, _ = self._tiled(destination, specs, pinned=destination == CPU and not large)
-        return _Parcel(packing, outgoing, incoming, list(zip(targets, slots, strict=True)), by_ring)
+        return _Message(packing, outgoing, incoming, list(zip(targets, slots, strict=True)), by_ring)
 
-    def _schedule(self, local: list[tuple[Region, Region]], parcels: list[_Parcel], ends_on: Role) -> None:
+    def _schedule(self, local: list[tuple[Region, Region]], messages: list[_Message], ends_on: Role) -> None:
         builder = self.builder
-        self._copy([*(pair for p in parcels if builder.device_of(p.outgoing) != CPU for pair in p.packing), *local])
-        ring = self._ring() if any(parcel.by_ring for parcel in parcels) else iter(())
-        for packing, outgoing, incoming, _, by_ring in parcels:
+        self._copy([*(pair for p in messages if builder.device_of(p.outgoing) != CPU for pair in p.packing), *local])
+        ring = self._ring() if any(message.by_ring for message in messages) else iter(())
+        for packing, outgoing, incoming, _, by_ring in messages:
             origin, destination = builder.device_of(outgoing), builder.device_of(incoming)
             if origin == CPU:  # each upload starts while the host stages the next
                 self._copy(packing)
@@ -179,9 +178,9 @@ class Manifest:
                     builder.pack(slot, [(0, piece)])
                     piece = slot
                 builder.send([incoming.part(*bounds)], piece)
-        downloads = [parcel.incoming for parcel in parcels if builder.device_of(parcel.incoming) == CPU]
+        downloads = [message.incoming for message in messages if builder.device_of(message.incoming) == CPU]
         builder.give_back(downloads)
-        self._copy([pair for parcel in parcels for pair in parcel.unpacking], ends_on)
+        self._copy([pair for message in messages for pair in message.unpacking], ends_on)
         builder.give_back((r.span for r in self.regions if builder.device_of(r) != CPU), ends_on)
 
     def _ring(self) -> Iterator[Span]:

@@ -1,11 +1,11 @@
-"""Many tensors in one run of memory: where each lies, and views of them."""
+"""Many tensors in one run of memory: which of them share it, where each lies, and views of them."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +13,12 @@ from torch import Tensor
 from .. import _torch
 from ..devices import CPU
 
+_T = TypeVar("_T")
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 class Spec(NamedTuple):
-    """A tensor's form, without its place."""
+    """A tensor's metadata, without its device."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -32,7 +35,7 @@ class Spec(NamedTuple):
         return (steps + 1) * self.dtype.itemsize if all(self.shape) else 0
 
     def dense(self) -> Spec:
-        """Without gaps, in its own order of axes, so that channels_last survives a trip."""
+        """Without gaps, in its own order of axes, so that channels_last survives a copy."""
         strides, run = [0] * len(self.shape), 1
         keeps_order = all(stride or size == 1 for size, stride in zip(self.shape, self.strides, strict=True))
         axes = range(len(self.shape))[::-1]
@@ -80,6 +83,34 @@ def byte_spec(nbytes: int) -> Spec:
     return Spec(torch.uint8, (nbytes,), (1,))
 
 
+def cat_format(pieces: Sequence[Tensor]) -> torch.memory_format:
+    """How their concatenation is laid out: channels_last if every piece that has elements is, as in `torch.cat`."""
+    last, filled = _CHANNELS_LAST.get(pieces[0].ndim), list(filter(Tensor.numel, pieces))
+    if last is None or all(map(Tensor.is_contiguous, filled)):
+        return torch.contiguous_format
+    return last if all(piece.is_contiguous(memory_format=last) for piece in filled) else torch.contiguous_format
+
+
+def runs(
+    items: Iterable[_T], size_of: Callable[[_T], int], limit: int, grown: Callable[[int], int] | None = None
+) -> Iterator[list[_T]]:
+    """Neighbours whose sizes add up to at most `limit`. A larger item is a run of its own.
+
+    `grown` gives each later run's limit, from the last one's limit or size, whichever is greater.
+    """
+    run: list[_T] = []
+    size = 0
+    for item in items:
+        own = size_of(item)
+        if run and size + own > limit:
+            yield run
+            run, size, limit = [], 0, grown(max(limit, size)) if grown else limit
+        run.append(item)
+        size += own
+    if run:
+        yield run
+
+
 class Tiling:
     """Dense tensors one after another. cuBLAS picks its best kernels for addresses of 256 bytes; ours need 16."""
 
@@ -96,8 +127,8 @@ class Tiling:
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each tensor as a view of `flat`, which starts its storage."""
         if self._cutters is None:
-            runs = itertools.groupby(zip(self.specs, self.offsets, strict=True), lambda pair: pair[0].dtype)
-            self._cutters = [_Cutter(list(run)) for _, run in runs]
+            alike = itertools.groupby(zip(self.specs, self.offsets, strict=True), lambda pair: pair[0].dtype)
+            self._cutters = [_Cutter(list(run)) for _, run in alike]
         return list(itertools.chain.from_iterable(cutter.cut(flat) for cutter in self._cutters))
 
 

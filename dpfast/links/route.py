@@ -96,7 +96,8 @@ class Route:
 
     def count(self, traffic: Mapping[Link, int]) -> None:
         with self._counting:
-            self.traffic.update(traffic)
+            for link, nbytes in traffic.items():
+                self.traffic[link] = self.traffic.get(link, 0) + nbytes
 
     def sent_from(self, device: torch.device) -> int:
         """The bytes so far. Another thread's backward may be counting here too, if the calls share their sums."""

@@ -99,14 +99,14 @@ class Sum(NamedTuple):
     terms: tuple[tuple[Span, torch.dtype], ...]
 
 
-class Hash(NamedTuple):
+class Fingerprint(NamedTuple):
     """`kernels.fingerprint`."""
 
     out: Span
     pieces: tuple[Span, ...]
 
 
-class Mend(NamedTuple):
+class Refresh(NamedTuple):
     """`kernels.refresh`, which only the extension has."""
 
     targets: tuple[Span, ...]
@@ -115,7 +115,7 @@ class Mend(NamedTuple):
     source_hashes: Span
 
 
-Action = Record | Wait | Send | Copy | Pack | Sum | Hash | Mend
+Action = Record | Wait | Send | Copy | Pack | Sum | Fingerprint | Refresh
 
 
 class Ring(NamedTuple):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Iterable
 from typing import Literal
 
@@ -17,20 +19,25 @@ Event = torch.cuda.Event | None
 # inputs from the host, the far end of torch's own copies between GPUs, and graph captures.
 Role = Literal["current", "in", "out", "work", "upload", "landing", "capture"]
 
-_start_cuda = functools.cache(torch.cuda.init)
+_device_index = operator.attrgetter("device_index")
 _sides: dict[tuple[torch.device, str], torch.cuda.Stream] = {}
 
 
 def of(device: torch.device) -> Stream:
     """The calling thread's current stream on `device`."""
-    if device.type != "cuda":
-        return None
-    _start_cuda()
-    return _torch.current_stream(device.index)
+    return _torch.current_stream(device.index) if _is_started_gpu(device) else None
+
+
+@functools.cache
+def _is_started_gpu(device: torch.device) -> bool:
+    """Cached, since `device.type` costs more than asking for the stream."""
+    if device.type == "cuda":
+        torch.cuda.init()
+    return device.type == "cuda"
 
 
 def current(devices: Iterable[torch.device]) -> list[Stream]:
-    return [of(device) for device in dict.fromkeys(devices)]
+    return list(map(of, dict.fromkeys(devices)))
 
 
 def side(device: torch.device, role: Role) -> Stream:
@@ -103,23 +110,18 @@ def recover(streams: Iterable[Stream], device: int) -> None:
 class using:
     """Make each stream current on its device. The current device stays as it is."""
 
-    __slots__ = ("_previous", "_streams")
+    __slots__ = ("_replaced", "_streams")
 
     def __init__(self, streams: Iterable[Stream]) -> None:
-        self._streams = [stream for stream in streams if stream is not None]
+        self._streams = list(filter(None, streams))
 
     def __enter__(self) -> None:
-        self._previous = [_torch.current_stream(stream.device_index) for stream in self._streams]
-        _switch(self._streams, self._previous)
+        present = list(map(_torch.current_stream, map(_device_index, self._streams)))
+        differ = list(map(operator.is_not, present, self._streams))
+        self._replaced = list(itertools.compress(present, differ))
+        if self._replaced:
+            _torch.set_streams(itertools.compress(self._streams, differ))
 
     def __exit__(self, *_: object) -> None:
-        _switch(self._previous, self._streams)
-
-
-def _switch(streams: list[torch.cuda.Stream], present: list[torch.cuda.Stream]) -> None:
-    changed = [stream for stream, old in zip(streams, present, strict=True) if stream is not old]
-    if changed:
-        device = _torch.current_device()
-        for stream in changed:
-            _torch.set_stream(stream)
-        _torch.restore_device(device)
+        if self._replaced:
+            _torch.set_streams(self._replaced)

@@ -1,9 +1,8 @@
 """Differentiable scatter and gather. Each is the other's backward, so both can be differentiated again.
 
 The copies of one call are made together. Each tensor then gets an autograd node of its own, so that an unused
-output, or a second backward through another one, behaves as on one device.
-
-Rows of unequal length: `PackedSequence` by sequence, and outputs that need padding.
+output, or a second backward through another one, behaves as on one device. Rows of unequal length, which are those of a
+`PackedSequence` and of outputs that need padding, are picked by index and then travel in the same way.
 """
 
 from __future__ import annotations
@@ -23,20 +22,22 @@ from .. import _torch, kernels
 from .. import devices as _devices
 from ..devices import CPU, DeviceLike
 from ..plan import Lane, chunk_sizes
-from . import streams
-from .coalesce import join, move, split
+from . import coalesce, streams
 from .route import Route
 
-_dtype, _needs_grad = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
+_tensor, _dtype, _needs_grad = map(operator.attrgetter, ("tensor", "dtype", "requires_grad"))
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     """A tensor and its rows for each device. With `dim=None`, each device gets all of it."""
 
     tensor: Tensor
     dim: int | None
     sizes: Sequence[int] = ()
     devices: Sequence[torch.device] | None = None  # in place of the call's devices
+
+
+Cut = Split
 
 
 @_torch.never_compiled
@@ -62,7 +63,7 @@ def scatter(
             f"sizes is {list(sizes)}, but it needs one size of 0 or more for each of the {len(targets)} devices, "
             f"adding up to the {rows} rows on axis {dim}."
         )
-    return scatter_many([Cut(materialized(tensor), dim, sizes)], targets, Route())[0]
+    return scatter_many([Split(materialized(tensor), dim, sizes)], targets, Route())[0]
 
 
 @_torch.never_compiled
@@ -88,16 +89,16 @@ def gather(tensors: Sequence[Tensor], device: DeviceLike, dim: int = 0) -> Tenso
     return gather_many([[materialized(piece) for piece in pieces]], axes[:1], target, Route())[0]
 
 
-def scatter_many(cuts: Sequence[Cut], devices: Sequence[torch.device], route: Route) -> list[tuple[Tensor, ...]]:
-    """For each cut, one new piece on each device."""
-    common, tensors = tuple(devices), [cut.tensor for cut in cuts]
-    splits = [(dim, tuple(sizes), tuple(own) if own else common) for _, dim, sizes, own in cuts]
-    moved = iter(split(tensors, tuple(splits), route))
-    results = [tuple(itertools.islice(moved, len(ends))) for _, _, ends in splits]
+def scatter_many(splits: Sequence[Split], devices: Sequence[torch.device], route: Route) -> list[tuple[Tensor, ...]]:
+    """For each split, one new piece on each device."""
+    common, tensors = tuple(devices), list(map(_tensor, splits))
+    pieces = [(dim, tuple(sizes), tuple(own) if own else common) for _, dim, sizes, own in splits]
+    moved = iter(coalesce.split(tensors, tuple(pieces), route))
+    results = [tuple(itertools.islice(moved, len(ends))) for _, _, ends in pieces]
     if torch.is_grad_enabled() and any(map(_needs_grad, tensors)):
-        for i, (tensor, dim, *_) in enumerate(cuts):
+        for i, (tensor, dim, *_) in enumerate(splits):
             if tensor.requires_grad:
-                results[i] = _Scatter.apply(results[i], dim, route, tensor)
+                results[i] = _DeviceScatter.apply(results[i], dim, route, tensor)
     return results
 
 
@@ -108,11 +109,11 @@ def gather_many(
     pieces = list(itertools.chain.from_iterable(groups))
     if len(set(map(_dtype, pieces))) > 1:
         groups = [_promoted(group) for group in groups]
-    results = join(groups, dims, device, route)
+    results = coalesce.join(groups, dims, device, route)
     if torch.is_grad_enabled() and any(map(_needs_grad, pieces)):
         for i, (group, dim) in enumerate(zip(groups, dims, strict=True)):
             if any(map(_needs_grad, group)):
-                results[i] = _Gather.apply((results[i],), dim, route, *group)
+                results[i] = _DeviceGather.apply((results[i],), dim, route, *group)
     return results
 
 
@@ -120,7 +121,7 @@ def other_axes(tensor: Tensor, dim: int) -> tuple[int, ...]:
     return (*tensor.shape[:dim], *tensor.shape[dim + 1 :])
 
 
-class _Scatter(torch.autograd.Function):
+class _DeviceScatter(torch.autograd.Function):
     """Ties pieces that have been copied already to their tensor."""
 
     @staticmethod
@@ -151,7 +152,7 @@ class _Scatter(torch.autograd.Function):
             return None, None, None, gather_many([pieces], [ctx.dim], ctx.device, ctx.route)[0]
 
 
-class _Gather(torch.autograd.Function):
+class _DeviceGather(torch.autograd.Function):
     """Ties a result that has been joined already to its pieces."""
 
     @staticmethod
@@ -168,7 +169,7 @@ class _Gather(torch.autograd.Function):
         if grad is None:
             return (None,) * (3 + len(ctx.sizes))
         with streams.using(ctx.streams):
-            (pieces,) = scatter_many([Cut(materialized(grad), ctx.dim, ctx.sizes)], ctx.devices, ctx.route)
+            (pieces,) = scatter_many([Split(materialized(grad), ctx.dim, ctx.sizes)], ctx.devices, ctx.route)
         return None, None, None, *pieces
 
 
@@ -214,12 +215,13 @@ def split_packed(packed: PackedSequence, shards: Sequence[Lane], route: Route) -
     ranks = _ranks(packed)
     orders = [ranks[shard.rows].argsort() for shard in shards]
     layouts = [_rows(packed.batch_sizes, ranks[shard.rows][order]) for shard, order in zip(shards, orders, strict=True)]
-    (index,) = move([torch.cat([rows for rows, _ in layouts])], [packed.data.device], route)
-    cuts = [Cut(kernels.take_rows(packed.data, index), 0, [len(rows) for rows, _ in layouts])]
+    (index,) = coalesce.move([torch.cat([rows for rows, _ in layouts])], [packed.data.device], route)
+    splits = [Split(kernels.take_rows(packed.data, index), 0, [len(rows) for rows, _ in layouts])]
     if packed.sorted_indices is not None:
         sizes = [shard.size for shard in shards]
-        cuts += [Cut(torch.cat(orders), 0, sizes), Cut(torch.cat([order.argsort() for order in orders]), 0, sizes)]
-    pieces = zip(*scatter_many(cuts, [shard.device for shard in shards], route), strict=True)
+        inverses = [order.argsort() for order in orders]
+        splits += [Split(torch.cat(orders), 0, sizes), Split(torch.cat(inverses), 0, sizes)]
+    pieces = zip(*scatter_many(splits, [shard.device for shard in shards], route), strict=True)
     return [PackedSequence(data, steps, *rest) for (data, *rest), (_, steps) in zip(pieces, layouts, strict=True)]
 
 
@@ -238,7 +240,7 @@ def join_packed(
     batch_sizes = (lengths > torch.arange(int(lengths.max()), device=CPU)[:, None]).sum(1)
     shares = ranks.split([count(piece) for piece in pieces])
     rows = [_rows(batch_sizes, share[local.argsort()])[0] for share, local in zip(shares, local_ranks, strict=True)]
-    index, *orders = move([torch.cat(rows), ranks.argsort(), ranks], [device] * 3, route)
+    index, *orders = coalesce.move([torch.cat(rows), ranks.argsort(), ranks], [device] * 3, route)
     (data,) = gather_many([[piece.data for piece in pieces]], [0], device, route)
     return PackedSequence(kernels.place_rows(data, index, len(index)), batch_sizes, *(orders if unsorted else ()))
 

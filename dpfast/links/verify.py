@@ -21,10 +21,10 @@ Ranges = tuple[tuple[int, int], ...]
 _HASH_BYTES = 8
 
 
-class Claim(NamedTuple):
-    """That each copy has its original's bytes from a start to a stop. All are dense, and each side is on one device.
+class CopySet(NamedTuple):
+    """Copies that should have their originals' bytes in `ranges`. All are dense, and each side is on one device.
 
-    Claims that share their list of `originals` must share their `ranges`. Those originals are hashed once.
+    Sets that share their list of `originals` must share their `ranges`. Those originals are hashed once.
     """
 
     originals: Sequence[Tensor]
@@ -32,7 +32,10 @@ class Claim(NamedTuple):
     ranges: Ranges
 
 
-class _Form(NamedTuple):
+Claim = CopySet
+
+
+class _SetLayout(NamedTuple):
     """A list of originals, and the devices of its copies."""
 
     home: torch.device
@@ -40,65 +43,66 @@ class _Form(NamedTuple):
     holders: tuple[torch.device, ...]
 
 
-class _Plan(NamedTuple):
-    """The schedule's buffers are each form's originals and copies, and then these tables of hashes."""
+class _Verification(NamedTuple):
+    """The schedule's buffers are each layout's originals and copies, and then these tables of hashes."""
 
     schedule: Schedule
     tables: list[functools.partial[Tensor]]
 
 
-def can_repair(claims: Sequence[Claim], route: Route) -> bool:
-    return all(route.can_read(claim.copies[0].device, claim.originals[0].device) for claim in claims)
+def can_repair(sets: Sequence[CopySet], route: Route) -> bool:
+    return all(route.can_read(copy_set.copies[0].device, copy_set.originals[0].device) for copy_set in sets)
 
 
-def repair(claims: Sequence[Claim], route: Route) -> None:
-    """Make the claims true, on the current streams. Each device mends what differs by itself, so the host never waits.
+def repair(sets: Sequence[CopySet], route: Route) -> None:
+    """Bring the copies up to date, on the current streams. Each device finds what differs, so the host never waits.
 
-    Ask `can_enforce` first. Mending is slower than a broadcast, and `route` cannot count its bytes.
+    Ask `can_repair` first. Repairing is slower than a broadcast, and `route` cannot count its bytes.
     """
-    _run(_grouped(claims), route, mends=True)
+    _run(_grouped(sets), route, repairs=True)
 
 
-def find_stale(claims: Sequence[Claim], route: Route) -> list[list[int]]:
-    """For each claim, the positions of the copies that differ. The host waits once."""
-    groups = _grouped(claims)
-    hashes = iter(_run(groups, route, mends=False)[0].tolist())
+def find_stale(sets: Sequence[CopySet], route: Route) -> list[list[int]]:
+    """For each set, the positions of the copies that differ. The host waits once."""
+    grouped = _grouped(sets)
+    hashes = iter(_run(grouped, route, repairs=False)[0].tolist())
     wrong = {}
-    for group in groups:
-        expected, *found = (list(itertools.islice(hashes, len(group[0].ranges))) for _ in range(len(group) + 1))
-        for claim, own in zip(group, found, strict=True):
-            wrong[id(claim)] = list(itertools.compress(itertools.count(), map(operator.ne, own, expected)))
-    return [wrong[id(claim)] for claim in claims]
+    for members in grouped:
+        expected, *found = (list(itertools.islice(hashes, len(members[0].ranges))) for _ in range(len(members) + 1))
+        for copy_set, own in zip(members, found, strict=True):
+            wrong[id(copy_set)] = list(itertools.compress(itertools.count(), map(operator.ne, own, expected)))
+    return [wrong[id(copy_set)] for copy_set in sets]
 
 
-def _grouped(claims: Sequence[Claim]) -> list[list[Claim]]:
-    groups: dict[int, list[Claim]] = {}
-    for claim in claims:
-        groups.setdefault(id(claim.originals), []).append(claim)
-    return list(groups.values())
+def _grouped(sets: Sequence[CopySet]) -> list[list[CopySet]]:
+    grouped: dict[int, list[CopySet]] = {}
+    for copy_set in sets:
+        grouped.setdefault(id(copy_set.originals), []).append(copy_set)
+    return list(grouped.values())
 
 
-def _run(groups: Sequence[Sequence[Claim]], route: Route, mends: bool) -> list[Tensor]:
-    forms, buffers = [], list[Tensor]()
-    for group in groups:
-        originals, _, ranges = group[0]
-        forms.append(_Form(originals[0].device, ranges, tuple(claim.copies[0].device for claim in group)))
+def _run(grouped: Sequence[Sequence[CopySet]], route: Route, repairs: bool) -> list[Tensor]:
+    layouts, buffers = [], list[Tensor]()
+    for members in grouped:
+        originals, _, ranges = members[0]
+        holders = tuple(copy_set.copies[0].device for copy_set in members)
+        layouts.append(_SetLayout(originals[0].device, ranges, holders))
         buffers += originals
-        for claim in group:
-            buffers += claim.copies
-    plan = _plan(route, tuple(forms), mends)
+        for copy_set in members:
+            buffers += copy_set.copies
+    plan = _plan(route, tuple(layouts), repairs)
     tables = [allocate() for allocate in plan.tables]
     issue(plan.schedule, buffers + tables, route)
     return tables
 
 
 @collectives.Planned
-def _plan(route: Route, forms: Sequence[_Form], mends: bool) -> tuple[Builder, _Plan]:
-    """Unless it `mends`, the first table collects the hashes of every side in turn."""
-    builder = collectives.start([forms[0].home], route)
+def _plan(route: Route, layouts: Sequence[_SetLayout], repairs: bool) -> tuple[Builder, _Verification]:
+    """Unless it `repairs`, the first table collects the hashes of every side in turn."""
+    builder = collectives.start([layouts[0].home], route)
     sides = [
         [[builder.buffer(device, stop).part(start, stop) for start, stop in ranges] for device in (home, *holders)]
-        for home, ranges, holders in forms
+        for home, ranges, holders in layouts
     ]
     tables: list[functools.partial[Tensor]] = []
     used = [span for own in sides for side in own for span in side]
@@ -109,20 +113,20 @@ def _plan(route: Route, forms: Sequence[_Form], mends: bool) -> tuple[Builder, _
         return used[-1]
 
     def hashed(side: Sequence[Span]) -> Span:
-        builder.hash(hashes := table(builder.device_of(side[0]), len(side)), side)
+        builder.fingerprint(hashes := table(builder.device_of(side[0]), len(side)), side)
         return hashes
 
-    everything = None if mends else table(forms[0].home, len(used))
+    everything = None if repairs else table(layouts[0].home, len(used))
     hashes = [list(map(hashed, own)) for own in sides]
     if everything is None:
         for (originals, *others), (expected, *found) in zip(sides, hashes, strict=True):
             for copies, own in zip(others, found, strict=True):
                 arrived = table(builder.device_of(own), len(copies))
                 builder.send([arrived], expected)
-                builder.mend(copies, originals, own, arrived)
+                builder.refresh(copies, originals, own, arrived)
     else:
         for own in itertools.chain.from_iterable(hashes):
             builder.send([everything.part(0, own.nbytes)], own)
             everything = everything.part(own.nbytes, everything.nbytes)
     builder.give_back(used)
-    return builder, _Plan(builder.build(), tables)
+    return builder, _Verification(builder.build(), tables)

@@ -302,6 +302,15 @@ def test_canary_unflatten():
     assert [view.tolist() for view in views] == [[1, 2], [[3, 4, 5], [6, 7, 8]]]
 
 
+def test_canary_no_view_tracking():
+    whole = torch.zeros(2, 3)
+    with _torch.no_view_tracking():
+        first, second = whole.unbind()
+    first.add_(1)
+    assert whole.sum() == 3
+    assert (first._base, _torch.versions([whole, first, second])) == (None, [0, 1, 0])
+
+
 def test_canary_storage_users():
     x = torch.ones(2)
     storage = x.untyped_storage()
@@ -394,6 +403,12 @@ def test_canary_set_stream(side):
 
 
 @pytest.mark.cuda
+def test_streams_are_set_without_their_devices(side):
+    _torch.set_streams([side])
+    assert (torch.cuda.current_stream(side.device), torch.cuda.current_device()) == (side, 0)
+
+
+@pytest.mark.cuda
 def test_canary_current_device(side):
     with torch.cuda.device(side.device):
         assert _torch.current_device() == side.device_index
@@ -408,8 +423,8 @@ def test_canary_restore_device(side):
 @pytest.mark.cuda
 def test_canary_launch_on(side):
     seen = []
-    _torch.launch_on(side.device_index, lambda *args: seen.append((torch.cuda.current_device(), *args)), ("a",), 7)
-    assert seen == [(side.device_index, "a", torch.cuda.current_stream(side.device).cuda_stream, 7)]
+    _torch.launch_on(side.device_index, lambda *args: seen.append((torch.cuda.current_device(), *args)), "a")
+    assert seen == [(side.device_index, "a")]
     assert torch.cuda.current_device() == 0
 
 

@@ -4,10 +4,9 @@ import types
 from pathlib import Path
 
 import pytest
-import torch
 
 from dpfast import kernels
-from dpfast.kernels import backends, selfcheck, torch_forms
+from dpfast.kernels import backends, torch_backend
 from tests import machine
 
 
@@ -29,7 +28,7 @@ def test_use_nests_and_restores():
     before = kernels.backend()
     with kernels.use("torch"):
         assert kernels.describe() == "torch (chosen by dpfast.kernels.use)"
-        assert backends.forms_for(torch.empty(1, device=machine.lanes(1)[0])) is torch_forms
+        assert backends.backend_for(machine.lanes(1)[0]) is torch_backend
         with kernels.use(before):
             assert kernels.backend() == before
         assert kernels.backend() == "torch"
@@ -52,9 +51,9 @@ def test_a_backend_that_is_not_there_is_an_error():
 
 
 def test_the_self_check_catches_writes_that_vanish():
-    forms = types.SimpleNamespace(**{**vars(torch_forms), "pack": lambda *arguments: None})
+    broken = types.SimpleNamespace(**{**vars(torch_backend), "pack": lambda *arguments: None})
     with pytest.raises(RuntimeError, match=r"wrong results from pack$"):
-        selfcheck.check(forms, machine.lanes(1)[0])
+        backends.self_check(broken, machine.lanes(1)[0])
 
 
 @pytest.mark.virtual

@@ -62,5 +62,4 @@ def test_bad_indices_are_refused(device):
 def test_triton_serves_rows_wherever_it_runs(device):
     # The row kernels fall back without a word, so a fault in them would otherwise pass every test.
     runs = kernels.backend() != "torch" and importlib.util.find_spec("triton") is not None
-    forms = backends.row_forms_for(torch.empty(1, device=device))
-    assert forms.__name__ == ("dpfast.kernels.triton_rows" if runs else "dpfast.kernels.torch_forms")
+    assert backends.backend_for(device, rows=True).__name__ == f"dpfast.kernels.{'triton' if runs else 'torch'}_backend"

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import dpfast
 from dpfast import links
 from dpfast.links import streams
-from dpfast.links.transfer import Cut, gather_many, scatter_many
+from dpfast.links.transfer import Split, gather_many, scatter_many
 from tests import vgpu
 from tests.machine import lanes
 from tests.oracle import HOME, assert_same_step, between_gpus, mlp, pair, randn
@@ -45,7 +45,7 @@ def test_scatter_is_split_and_gather_is_cat(backend, cut, target):
 @given(st.lists(cuts(), min_size=2, max_size=5), st.booleans())
 def test_many_tensors_travel_together(backend, many, peer_access):
     route = links.Route(peer_access)
-    given_cuts = [Cut(tensor, dim % tensor.ndim, sizes, lanes(len(sizes))) for tensor, dim, sizes in many]
+    given_cuts = [Split(tensor, dim % tensor.ndim, sizes, lanes(len(sizes))) for tensor, dim, sizes in many]
     joined = gather_many(scatter_many(given_cuts, (), route), [cut.dim for cut in given_cuts], HOME, route)
     assert_close(joined, [cut.tensor for cut in given_cuts], check_device=False, rtol=0, atol=0)
 
@@ -81,7 +81,7 @@ def test_conjugates_scalars_and_mixed_dtypes():
 
 def test_pieces_are_independent_of_each_other_and_of_the_source():
     sources = [torch.ones(4), torch.ones(4)]
-    first, second = scatter_many([Cut(source, 0, [2, 2]) for source in sources], lanes(2), links.Route())
+    first, second = scatter_many([Split(source, 0, [2, 2]) for source in sources], lanes(2), links.Route())
     saving = first[1] * torch.ones_like(first[1], requires_grad=True)
     second[1].zero_()
     first[0].zero_()
@@ -153,7 +153,7 @@ def test_the_race_checker_sees_a_missing_wait_or_record_stream(monkeypatch, remo
 @pytest.mark.parametrize("source", ["cpu", HOME])
 @pytest.mark.parametrize("peer_access", [True, False])
 def test_small_tensors_take_one_copy_a_lane_and_never_block(source, peer_access):
-    route, many = links.Route(peer_access), [Cut(torch.randn(8, 3, device=source), 0, [2] * 4) for _ in range(64)]
+    route, many = links.Route(peer_access), [Split(torch.randn(8, 3, device=source), 0, [2] * 4) for _ in range(64)]
     for _ in range(2):  # the first round probes the links
         with vgpu.trace() as out:
             pieces = scatter_many(many, lanes(4), route)

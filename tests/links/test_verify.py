@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dpfast.links import Route, issue, streams
 from dpfast.links.flat_layout import Tiling, byte_spec
-from dpfast.links.verify import Claim, can_repair, find_stale, repair
+from dpfast.links.verify import CopySet, can_repair, find_stale, repair
 from dpfast.weights.broadcast import Held, Shipment, plan_broadcast
 from tests import vgpu
 from tests.machine import lanes
@@ -27,27 +27,27 @@ def ranges_in(draw, size):
 
 @settings(max_examples=40)
 @given(SIZES, st.lists(st.sampled_from(lanes(4)), min_size=1, max_size=3), st.booleans(), st.data())
-def test_a_claim_is_about_its_ranges_alone(backend, sizes, holders, peer_access, data):
+def test_only_the_ranges_are_compared_and_repaired(backend, sizes, holders, peer_access, data):
     route, originals = Route(peer_access), [random_bytes(size, lanes(1)[0]) for size in sizes]
     ranges = tuple(data.draw(ranges_in(size)) for size in sizes)
-    claims, wrong, mended = [], [], []
+    sets, wrong, mended = [], [], []
     for holder in holders:
         copies, flips = [own.to(holder, copy=True) for own in originals], [data.draw(ranges_in(n)) for n in sizes]
         for own, (start, stop) in zip(copies, flips, strict=True):
             own[start:stop].bitwise_not_()
-        claims.append(Claim(originals, copies, ranges))
+        sets.append(CopySet(originals, copies, ranges))
         wrong.append(
             [i for i, (a, b) in enumerate(zip(flips, ranges, strict=True)) if max(a[0], b[0]) < min(a[1], b[1])]
         )
         mended.append([own.to("cpu", copy=True) for own in copies])
         for own, original, (start, stop) in zip(mended[-1], originals, ranges, strict=True):
             own[start:stop] = original[start:stop]
-    assert find_stale(claims, route) == wrong
-    if can_repair(claims, route):
-        repair(claims, route)
+    assert find_stale(sets, route) == wrong
+    if can_repair(sets, route):
+        repair(sets, route)
         for original in originals:
             original.zero_()
-        torch.testing.assert_close([claim.copies for claim in claims], mended, check_device=False)
+        torch.testing.assert_close([copy_set.copies for copy_set in sets], mended, check_device=False)
 
 
 @pytest.mark.virtual

@@ -5,7 +5,7 @@ A call may carry hundreds of tensors, so their properties are read with `map`, w
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 import dpfast._C as extension
 
-from .._torch import launch_on
+from .._torch import launch_on, raw_stream
 from .shared import SCALARS, block_budget, copy_lazy_pairs, few_sources, require_alike, require_inside
 
 _nbytes, _shape, _dtype, _itemsize = map(attrgetter, ("nbytes", "shape", "dtype", "itemsize"))
@@ -28,40 +28,40 @@ def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], overlap: bool) ->
         require_alike(targets, sources)
     strides = list(map(Tensor.stride, targets)), list(map(Tensor.stride, sources))
     arguments = _addresses(targets), _addresses(sources), list(map(_itemsize, dtypes)), shapes, *strides
-    launch_on(index, extension.copy, arguments, block_budget(overlap))
+    _launch(extension.copy, index, overlap, *arguments)
 
 
-def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool, reverse: bool = False) -> None:
-    arguments = flat.data_ptr(), flat.nbytes, _addresses(tensors), list(map(_nbytes, tensors)), offsets, reverse
+def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool, unpack: bool) -> None:
+    arguments = flat.data_ptr(), flat.nbytes, _addresses(tensors), list(map(_nbytes, tensors)), offsets, unpack
     try:
-        launch_on(flat.get_device(), extension.pack, arguments, block_budget(overlap))
+        _launch(extension.pack, flat.get_device(), overlap, *arguments)
     except ValueError:
         require_inside(flat, tensors, offsets)  # the same check, with a message that names the piece
         raise
-
-
-def unpack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool) -> None:
-    pack(flat, tensors, offsets, overlap, reverse=True)
 
 
 def sum_into(out: Tensor, sources: Sequence[Tensor], overlap: bool) -> None:
     for total, terms in few_sources(out, sources, extension.MAX_SOURCES):
         types = [SCALARS[term.dtype] for term in terms]
         arguments = total.data_ptr(), SCALARS[total.dtype], _addresses(terms), types, out.numel()
-        launch_on(out.get_device(), extension.sum, arguments, block_budget(overlap))
+        _launch(extension.sum, out.get_device(), overlap, *arguments)
 
 
 def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
     hashes = torch.empty(len(tensors), dtype=torch.int64, device=tensors[0].device)
     arguments = hashes.data_ptr(), _addresses(tensors), list(map(_nbytes, tensors))
-    launch_on(hashes.get_device(), extension.fingerprint, arguments, block_budget(False))
+    _launch(extension.fingerprint, hashes.get_device(), False, *arguments)
     return hashes
 
 
 def refresh(targets: Sequence[Tensor], sources: Sequence[Tensor], target_hashes: Tensor, source_hashes: Tensor) -> None:
     pieces = _addresses(targets), _addresses(sources), list(map(_nbytes, targets))
     hashes = target_hashes.data_ptr(), source_hashes.data_ptr()
-    launch_on(target_hashes.get_device(), extension.refresh, (*pieces, *hashes), block_budget(False))
+    _launch(extension.refresh, target_hashes.get_device(), False, *pieces, *hashes)
+
+
+def _launch(kernel: Callable[..., None], index: int, overlap: bool, *arguments: object) -> None:
+    launch_on(index, kernel, *arguments, raw_stream(index), block_budget(overlap))
 
 
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:

@@ -15,7 +15,7 @@ from ..thresholds import WINDOW_BYTES
 from .shared import HASH_LENGTH, HASH_MIX, HASH_STEP, INTEGERS, SCALARS, require_alike, require_inside
 
 _BATCHED = frozenset({*SCALARS, torch.int64, torch.uint8})  # for which torch copies a list in one launch, bit for bit
-_FORM: tuple[Any, ...] = (
+_METADATA: tuple[Any, ...] = (
     *map(operator.attrgetter, ("dtype", "shape")),
     Tensor.is_contiguous,
     Tensor.is_conj,
@@ -41,18 +41,14 @@ def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], overlap: bool) ->
             target.data.copy_(source)
 
 
-def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool, reverse: bool = False) -> None:
+def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool, unpack: bool) -> None:
     start = int(flat.storage_offset()) * flat.itemsize
-    layouts, end = _layout(*(tuple(map(getter, tensors)) for getter in _FORM), tuple(offsets), start)
+    layouts, end = _layout(*(tuple(map(getter, tensors)) for getter in _METADATA), tuple(offsets), start)
     if end > flat.nbytes or min(offsets) < 0:
         require_inside(flat, tensors, offsets)
     with _torch.inference_mode():
         for slots, pieces in _pairs(flat, tensors, offsets, layouts):
-            _torch.copy_each(*((list(map(_data, pieces)), slots) if reverse else (slots, pieces)))
-
-
-def unpack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool) -> None:
-    pack(flat, tensors, offsets, overlap, reverse=True)
+            _torch.copy_each(*((list(map(_data, pieces)), slots) if unpack else (slots, pieces)))
 
 
 def sum_into(out: Tensor, sources: Sequence[Tensor], overlap: bool) -> None:
@@ -137,12 +133,12 @@ def _pairs(
 
 @functools.lru_cache(maxsize=1024)
 def _layout(*columns: Any) -> tuple[list[_Layout], int]:
-    """From `_FORM`'s columns, the offsets and the flat tensor's start: the layouts, and where the last piece ends."""
-    *forms, offsets, start = columns
+    """From `_METADATA`'s columns, the offsets and the flat tensor's start: the layouts, and the last piece's end."""
+    *metadata, offsets, start = columns
     typed: dict[torch.dtype, list[int]] = {}
     ends: dict[torch.dtype, int] = {}
     raw, last = [], 0
-    for member, (dtype, shape, contiguous, conj, neg, offset) in enumerate(zip(*forms, offsets, strict=True)):
+    for member, (dtype, shape, contiguous, conj, neg, offset) in enumerate(zip(*metadata, offsets, strict=True)):
         end = offset + shape.numel() * dtype.itemsize
         last = max(last, end)
         in_place = contiguous and not (conj or neg) and dtype in _BATCHED and not (offset | start) % dtype.itemsize
@@ -152,7 +148,7 @@ def _layout(*columns: Any) -> tuple[list[_Layout], int]:
         elif end > offset:
             raw.append(member)
     layouts = [
-        _Layout(dtype, ends[dtype], _torch.cutter([(forms[1][i], offsets[i] // dtype.itemsize) for i in own]), own)
+        _Layout(dtype, ends[dtype], _torch.cutter([(metadata[1][i], offsets[i] // dtype.itemsize) for i in own]), own)
         for dtype, own in typed.items()
     ]
     return layouts + [_Layout(None, 0, None, raw)] * bool(raw), last

@@ -1,4 +1,4 @@
-"""The batched operations on Triton, for installs that have no nvcc."""
+"""The operations on Triton, for installs that have no nvcc. The extension leaves rows to these too."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import torch_forms, triton_kernels
-from .shared import SCALARS, copy_lazy_pairs, few_sources, require_alike, require_inside, widest
+from . import torch_backend, triton_kernels
+from .shared import INTEGERS, SCALARS, copy_lazy_pairs, few_sources, require_alike, require_inside, widest
 from .triton_kernels import TILE, WORDS, launch
 
 _MAX_SOURCES = 8  # each count and mix of dtypes is compiled apart
@@ -68,7 +68,7 @@ class _Copies:
 def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], overlap: bool) -> None:
     device = targets[0].device
     if _capturing(device):
-        torch_forms.copy(targets, sources, overlap)
+        torch_backend.copy(targets, sources, overlap)
         return
     require_alike(targets, sources)
     copies = _Copies()
@@ -83,20 +83,16 @@ def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], overlap: bool) ->
     copies.run(device, overlap)
 
 
-def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool, reverse: bool = False) -> None:
+def pack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool, unpack: bool) -> None:
     if _capturing(flat.device):
-        (torch_forms.unpack if reverse else torch_forms.pack)(flat, tensors, offsets, overlap)
+        torch_backend.pack(flat, tensors, offsets, overlap, unpack)
         return
     require_inside(flat, tensors, offsets)
     copies, base = _Copies(), flat.data_ptr()
     for tensor, offset in zip(tensors, offsets, strict=True):
-        target, source = (tensor.data_ptr(), base + offset) if reverse else (base + offset, tensor.data_ptr())
+        target, source = (tensor.data_ptr(), base + offset) if unpack else (base + offset, tensor.data_ptr())
         copies.add_run(target, source, tensor.nbytes)
     copies.run(flat.device, overlap)
-
-
-def unpack(flat: Tensor, tensors: Sequence[Tensor], offsets: Sequence[int], overlap: bool) -> None:
-    pack(flat, tensors, offsets, overlap, reverse=True)
 
 
 def sum_into(out: Tensor, sources: Sequence[Tensor], overlap: bool) -> None:
@@ -111,7 +107,7 @@ def sum_into(out: Tensor, sources: Sequence[Tensor], overlap: bool) -> None:
 def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
     device = tensors[0].device
     if _capturing(device):
-        return torch_forms.fingerprint(tensors)
+        return torch_backend.fingerprint(tensors)
     table = _Table()
     for tensor in tensors:
         table.add(-(-tensor.nbytes // 8), tensor.data_ptr(), tensor.nbytes)
@@ -119,6 +115,35 @@ def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
     if table.tiles:
         launch(triton_kernels.fingerprint, device, table.tiles, False, *table.arguments(device), hashes)
     return hashes
+
+
+def take_rows(source: Tensor, index: Tensor) -> Tensor:
+    result = source.new_empty((len(index), *source.shape[1:]))
+    _move_rows(result, _plain(source), index, place=False)
+    return result
+
+
+def place_rows(result: Tensor, source: Tensor, index: Tensor) -> None:
+    _move_rows(_plain(source), result, index, place=True)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def _move_rows(dense: Tensor, indexed: Tensor, index: Tensor, *, place: bool) -> None:
+    if not dense.numel():
+        return
+    if not len(indexed):
+        raise IndexError(f"index has {len(index)} entries, but there are no rows to index.")
+    row_bytes = dense.nbytes // len(dense)
+    # Moving bits needs no dtype, so rows go as the widest integers that they are aligned for.
+    offsets = (int(tensor.storage_offset()) * tensor.itemsize for tensor in (dense, indexed))
+    width = min(widest(math.gcd(row_bytes, dense.data_ptr(), indexed.data_ptr(), *offsets)), 8)
+    words = [tensor.as_strided((tensor.numel(),), (1,)).view(INTEGERS[width]) for tensor in (dense, indexed)]
+    count = len(words[0])
+    arguments = *words, index.contiguous(), count, row_bytes // width, len(indexed), place
+    launch(triton_kernels.move_rows, dense.device, -(-count // TILE), False, *arguments)
 
 
 def _simplify(target: Tensor, source: Tensor) -> list[Axis]:

@@ -1,9 +1,10 @@
-"""What users write for a device, turned into a `torch.device` that exists."""
+"""What users write for a device, turned into a `torch.device` that exists, and how full a GPU is."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -45,3 +46,39 @@ def parse_all(devices: Iterable[DeviceLike], argument: str, must_exist: bool = T
 
 def visible() -> tuple[torch.device, ...]:
     return tuple(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+
+
+class Usage(NamedTuple):
+    """The allocator's bytes on one GPU. Reading them asks nothing of the driver."""
+
+    allocated: int
+    reserved: int
+    peak: int
+    scraps: int  # free bytes between allocations, which may be too small to use
+
+    @staticmethod
+    def of(device: torch.device) -> Usage:
+        """`torch.cuda.memory_allocated` sorts every statistic, and in torch 2.11 leaves a reference cycle."""
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        allocated, reserved, scraps = (
+            stats[f"{kind}_bytes"]["all"] for kind in ("allocated", "reserved", "inactive_split")
+        )
+        return Usage(allocated["current"], reserved["current"], allocated["peak"], scraps["current"])
+
+
+def free_bytes(device: torch.device) -> int:
+    """What the driver has left, which excludes the allocator's cache."""
+    try:
+        return torch.cuda.mem_get_info(device)[0]
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        return 0  # too full even for a context
+
+
+def capacity(device: torch.device) -> float:
+    """The most that this process can have allocated, beside what other programs hold now."""
+    if not (room := free_bytes(device) + Usage.of(device).reserved):
+        return 0
+    total = torch.cuda.get_device_properties(device).total_memory
+    return min(room, total * torch.cuda.get_per_process_memory_fraction(device))

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from ..devices import Usage, capacity, free_bytes
 from ..findings import FindingLog
 from ..options import Options
 from ..plan import Lane, Plan, apportion
@@ -129,9 +130,9 @@ class ByMemory(Balance):
 
     @contextlib.contextmanager
     def measuring(self, lane: Lane) -> Iterator[None]:
-        before = _held_bytes(lane.device, "allocated")
+        before = Usage.of(lane.device).allocated
         yield
-        grown = _held_bytes(lane.device, "allocated") - before  # what the lane keeps for backward
+        grown = Usage.of(lane.device).allocated - before  # what the lane keeps for backward
         if lane.size and grown > 0:
             self._row_bytes[lane.index] = grown / lane.size
 
@@ -179,14 +180,12 @@ class ByMemory(Balance):
 
         The sign of that is a device with nothing free at all, where torch's cache must not pass for room.
         """
-        memory = {device: _memory_of(device) for device in set(self._options.devices)}
-        if spilled := [device for device in self._used if not memory[device][0]]:
+        if spilled := [device for device in self._used if not free_bytes(device)]:
             for device in spilled:
                 self.ran_out(device)
             torch.cuda.empty_cache()
-            memory = {device: _memory_of(device) for device in memory}
         self._used = set()
-        return {device: _free_bytes(device, *own) for device, own in memory.items()}
+        return {device: capacity(device) - Usage.of(device).allocated for device in set(self._options.devices)}
 
     def _rooms(self, snapshot: ModuleSnapshot, rows: int, free: dict[torch.device, float]) -> list[float]:
         """Each lane's bytes for activations: what is free, less its weights, its gradients and their packed copy."""
@@ -214,32 +213,10 @@ def _drift(old: Sequence[float], new: Sequence[float]) -> float:
     return sum(abs(before / sum(old) - now / sum(new)) for before, now in zip(old, new, strict=True)) / 2
 
 
-def _held_bytes(device: torch.device, kind: str) -> int:
-    """`torch.cuda.memory_allocated` sorts every statistic, and in torch 2.11 leaves a reference cycle."""
-    return torch.cuda.memory_stats_as_nested_dict(device)[f"{kind}_bytes"]["all"]["current"]
-
-
 def _blas_bytes(device: torch.device) -> int:
     """What a thread's first matrix product takes: torch's workspace, and about 4 MiB for cuBLAS's handle."""
     large = torch.cuda.get_device_capability(device)[0] >= 9 or "CUBLAS_WORKSPACE_CONFIG" in os.environ
     return ((33 if large else 9) + 4) * MIB
-
-
-def _memory_of(device: torch.device) -> tuple[int, int]:
-    """The bytes that are free, and all that there are."""
-    try:
-        return torch.cuda.mem_get_info(device)
-    except RuntimeError as error:
-        if "out of memory" not in str(error):
-            raise
-        return 0, 0  # too full even for a context
-
-
-def _free_bytes(device: torch.device, free: int, total: int) -> float:
-    if not total:
-        return 0.0
-    reserved, allocated = _held_bytes(device, "reserved"), _held_bytes(device, "allocated")
-    return min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(device)) - allocated
 
 
 def make_balance(options: Options, findings: FindingLog, weights: Weights) -> Balance:

@@ -1,7 +1,4 @@
-"""Plain words for what went wrong in a call, or may have.
-
-What a call puts right when it ends in an error or in Ctrl-C.
-"""
+"""What follows when a call fails or falls short: the note on its error, a finding, and putting things right."""
 
 from __future__ import annotations
 

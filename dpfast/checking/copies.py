@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import collections
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
+from .. import _torch, tree
+from ..lanes.randomness import RandomState
 from ..links import Route, place
 from ..plan import Lane
+from ..pystate import Image
+from ..pystate.places import copied, go_back
+from ..pystate.walk import Kind, Walk
 from ..replicas import ModuleSnapshot, Replica
 from .outcome import on_cpu
-
-_MUTABLE = (list, dict, set, collections.deque)
-_MAX_DEPTH = 3
 
 
 class ModuleCopy:
     """A context manager, inside which `module` has weights of its own.
 
-    It shares the user's plain lists, dicts and generators, since closures may hold them too. So the tensors in those
-    are swapped for its own, and at the end they get back what they held.
+    It shares the user's containers, helper objects and generators, since closures may hold them too. So the tensors in
+    the containers are swapped for its own, and at the end all gets back what it held.
 
     With `borrows` it takes no room on a GPU: the parameters share the user's memory, and their values wait on the host.
     """
@@ -42,13 +42,16 @@ class ModuleCopy:
         self._replica = Replica(snapshot, tensors, Lane(0, device, slice(0, 0)))
         self.module = self._replica.module
         self._modules = dict(self.module.named_modules())
-        shared = [value for module in self._modules.values() for _, value in _attributes(module)]
-        self._generators = [(value, value.get_state()) for value in shared if isinstance(value, torch.Generator)]
-        self._shared = [(container, _contents(container)) for container in _containers(shared)]
 
     def __enter__(self) -> ModuleCopy:
-        for container, contents in self._shared:
-            _refill(container, list(map(self._own, contents)))
+        shared = _Containers(value for module in self._modules.values() for _, value in _attributes(module)).found
+        image = self._image = Image()
+        image.token(self.module)
+        image.enter_forwards(self._modules.values())
+        image.include(shared, "an attribute")
+        image.open()
+        self._random = RandomState(others=image.generators)
+        go_back([(container, self._with_own_tensors(container)) for container in shared])
         for module in self._modules.values():
             vars(module).update({name: self._own(value) for name, value in _attributes(module) if type(value) is tuple})
         self._before = dict(self._members())
@@ -56,13 +59,18 @@ class ModuleCopy:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for generator, state in self._generators:
-            generator.set_state(state)
-        for container, contents in self._shared:
-            _refill(container, contents)
+        self._random.restore(self._image.generators)
+        self._image.undo(self._image.writes())
+        self._image.close(forget=True)
         self._replica.release()
         for original, values in self._lent.values():
             original.data.copy_(values)
+
+    def _with_own_tensors(self, container: Any) -> Any:
+        members = copied(container)
+        if type(members) is dict:
+            return {self._own(key): self._own(value) for key, value in members.items()}
+        return list(map(self._own, members))
 
     def _own(self, value: Any) -> Any:
         if type(value) is tuple and any(isinstance(member, Tensor) for member in value):
@@ -120,30 +128,26 @@ def _attributes(module: nn.Module) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in vars(module).items() if name not in fields]
 
 
-def _containers(values: list[Any], depth: int = _MAX_DEPTH) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, _MUTABLE) and depth:
-            yield value
-            yield from _containers(_contents(value), depth - 1)
+class _Containers(Walk):
+    """The dicts, lists, sets and deques among some values, and in those, at any depth."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        super().__init__()
+        self.found: list[Any] = []
+        self._follow_all(values, "", 0)
+        self._drain()
+
+    def _visit(self, value: Any, kind: Kind, name: str, level: int) -> None:
+        if kind.is_container:
+            self.found += [value] * (kind.base is dict or kind.is_mutable_sequence)
+            super()._visit(value, kind, "", level)
 
 
 def _all_contents(value: Any) -> list[Any]:
-    return [member for container in _containers([value]) for member in _contents(container)]
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    if _are_same(_contents(container), contents):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(contents, contents[len(contents) // 2 :], strict=False):
-            container[key] = value
-    else:
-        container.update(contents) if isinstance(container, set) else container.extend(contents)
+    if type(value) in tree.ATOMS or isinstance(value, Tensor):
+        return []
+    copies = map(copied, _Containers([value]).found)
+    return [member for own in copies for member in ([*own, *own.values()] if type(own) is dict else own)]
 
 
 def _are_same(first: list[Any], second: list[Any]) -> bool:

@@ -1,11 +1,13 @@
-"""The Python state that a module's code can read.
+"""The Python state that a module's code can reach.
 
-`trace` learns which code runs, `reach` walks to all that this code can read, and `guards` tells later whether any of
-it has changed. What cannot be guarded is reported as a `Refusal`.
+`walk` is the one traversal of it, and `places` copies, compares and restores what it finds. Two policies sit on top.
+An `Image` finds and undoes forward's writes, for the watch, micro-batches and `check`. A `Reach` puts `Guards` on all
+that the code of a `Trace` can read, for CUDA graphs, and gives a `Refusal` for what cannot be guarded.
 """
 
-from .guards import MISSING, Guards, Refusal
+from .guards import Guards, Refusal
+from .image import Image
 from .reach import Reach
 from .trace import Trace
 
-__all__ = ["MISSING", "Guards", "Reach", "Refusal", "Trace"]
+__all__ = ["Guards", "Image", "Reach", "Refusal", "Trace"]

@@ -1,25 +1,31 @@
 """What a capture takes for granted about Python's state, laid out so that checking it all is a few loops in C.
 
-Why a call is not replayed.
+What cannot be guarded, or what a replay would skip, is a `Refusal`: the reason why a call runs eagerly.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import itertools
 import operator
 import os
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from .. import tree
+from .. import _torch, tree
+from .places import MAX_MEMBERS
 
 _INTERNAL = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
 _REMOVE = "Remove that cause, or drop the option."
+_CONSTANTS = (torch.device, torch.layout, torch.memory_format, enum.Enum, range, type(...))
+_call: Any = getattr(operator, "call", lambda getter: getter())  # Python 3.10 has none
+_spec_of = operator.attrgetter("dtype", "shape", "requires_grad")
 
 
 class Refusal(Exception):
@@ -52,15 +58,15 @@ def _is_internal(path: str) -> bool:
     return path.startswith(tuple(root + os.sep for root in _INTERNAL)) or path.endswith("contextlib.py")
 
 
-MISSING: Any = object()
-_CONSTANTS = (torch.device, torch.layout, torch.memory_format, enum.Enum, range, type(...))
-
-
 def is_constant(value: Any) -> bool:
     """Whether a value is immutable, and its `repr` says all about it. Equality would take 1, 1.0 and True for one."""
     if type(value) is tuple:
         return all(map(is_constant, value))
     return type(value) in tree.ATOMS or issubclass(type(value), _CONSTANTS)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return not (nn.parameter.is_lazy(tensor) or _torch.overrides_dispatch(type(tensor))) and _torch.is_strided(tensor)
 
 
 @dataclasses.dataclass
@@ -117,6 +123,26 @@ class Guards:
     def value(self, name: str, read: Callable[[Any], Any], subject: Any) -> None:
         """Guard `read(subject)`, by equality."""
         self._values.setdefault(read, _Column()).add(subject, [read(subject)], [name])
+
+    def tensor(self, name: str, tensor: Tensor) -> None:
+        """A graph sees a GPU tensor's values at its address. Those of a CPU tensor end up in kernel arguments."""
+        if is_plain(tensor):
+            self.value(name, _spec_of, tensor)
+            self.value(name, Tensor.stride, tensor)
+            self.value(f"{name}.data", Tensor.data_ptr, tensor)
+            if tensor.is_complex():
+                self.value(name, Tensor.is_conj, tensor)
+            if tensor.is_cpu and tensor.numel() <= MAX_MEMBERS:
+                self.value(name, Tensor.tolist, tensor)
+
+    def settings(self, getters: Iterable[Callable[[], Any]] = ()) -> None:
+        """Those of torch that choose among kernels, and those that `getters` give."""
+        for name, getter in _torch.backend_flags().items():
+            self.value(f"torch's setting {name}", _call, getter)
+        for getter in getters:
+            with contextlib.suppress(TypeError, RuntimeError):  # one that takes arguments tells of those
+                if is_constant(getter()):
+                    self.value(f"the result of torch's {getter.__name__}()", _call, getter)
 
     def change(self) -> str | None:
         """The name of something that has changed, if anything has."""

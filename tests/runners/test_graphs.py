@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import dpfast
 from dpfast import _torch
 from dpfast.links import streams
-from dpfast.runners.graphs import recorder, segments, shelf
+from dpfast.runners.graphs import cache, recorder, segments
 from tests import machine, vgpu
 from tests.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
 from tests.replays import assert_trains_alike, one_warning, replays, strict
@@ -230,8 +230,8 @@ def test_each_lane_draws_other_numbers_at_each_replay():
 
 
 def test_captures_are_bounded_in_number_and_in_age(monkeypatch):
-    monkeypatch.setattr(shelf, "MAX_CAPTURES", 2)
-    monkeypatch.setattr(shelf, "MAX_IDLE_CALLS", 5)
+    monkeypatch.setattr(cache, "MAX_CAPTURES", 2)
+    monkeypatch.setattr(cache, "MAX_IDLE_CALLS", 5)
     model, bare = pair(mlp(), 1, graphs=True)
     sizes = []
     with torch.no_grad():

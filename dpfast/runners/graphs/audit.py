@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ... import _torch
 from ...links import streams
-from ...pystate.guards import Refusal
+from ...pystate import Refusal
+from ...watch import Journal
 
 _WAITING = frozenset({"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2"})
 
@@ -29,7 +30,7 @@ class Audit:
         self._device, self._differentiated = device, differentiated
         self._given = set(map(_torch.storage_address, given))
         self._made: set[int] = set()
-        self._before: list[tuple[Tensor, Tensor]] | None = None
+        self._journal: Journal | None = None
         self._refusal: Refusal | None = None
 
     @contextlib.contextmanager
@@ -43,13 +44,12 @@ class Audit:
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         """Put back all that the block writes to tensors which were there before it."""
-        before = self._before = []
+        journal = self._journal = Journal()
         try:
             yield
         finally:
-            self._before = None
-            while before:
-                Tensor.copy_(*before.pop())
+            self._journal = None
+            journal.undo()
 
     def _run(self, operator: _torch.Operator, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         if operator.name != "lift_fresh":  # whose argument `torch.tensor` has just made
@@ -91,8 +91,8 @@ class Audit:
             if written and tensor.is_cpu:
                 self._refuse("it writes to a CPU tensor, which a replay would not do again", "Make it a buffer.")
             self.foreign.setdefault(key, tensor)
-        if written and self._before is not None:
-            self._before.append((tensor.data, tensor.data.clone()))
+        if written and self._journal is not None:
+            self._journal.save([tensor], on_host=False)
 
     def _check(self, tensor: Tensor) -> None:
         if not _torch.is_strided(tensor):

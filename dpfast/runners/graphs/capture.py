@@ -1,32 +1,54 @@
-"""One lane's captured forward for one form of call, and its backward for each set of outputs that a loss uses."""
+"""One lane's captured forward for one cache key, and its backward passes.
+
+There is one backward for each set of outputs that a loss uses, and each state that backward finds. A program may set a
+flag around `backward()`, so the state that held for forward says nothing of it.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import _torch, kernels, tree
-from ...pystate.guards import Refusal, is_constant
-from ...pystate.trace import Trace
+from ...pystate import Guards, Reach, Refusal, Trace
+from ...pystate.guards import is_constant, writing
+from ...pystate.trace import can_trace
 from ...replicas import Replica, ReplicaKeeper
 from ...weights import LaneWeights
 from ..eager import Task
 from .audit import Audit
-from .backward import Backward, Backwards, Used
-from .forms import tensors_of
+from .key import tensors_of
 from .recorder import Recorder, capture_stream
 from .segments import INPUTS, Cutter, FirstReads, Gradients, Taps
+
+_MAX_BACKWARDS = 4  # for one set of outputs
+_TOO_OFTEN = Refusal(
+    "what its backward reads changes too often for a capture to pay",
+    "Keep a value that changes in a buffer, and write it in place.",
+)
+
+Used = tuple[int, ...]  # the outputs that get gradients
+
+
+@dataclasses.dataclass
+class Backward:
+    """One captured pass. `seeds` take the gradients of the outputs. Without `guards`, it serves one replay only."""
+
+    seeds: list[Tensor]
+    segments: list[tuple[torch.cuda.CUDAGraph, list[Gradients]]]
+    guards: Guards | None = None
 
 
 class _WarmUp(NamedTuple):
     reached: set[int]  # the gradient groups in use
     forked: bool  # whether ops run on other streams
-    runs_python: bool  # whether backward runs the user's code
+    runs_python: bool  # whether backward runs the user's code; if not, it reads only torch's settings
     ops: collections.Counter[str]  # of forward
 
 
@@ -49,6 +71,7 @@ class Capture:
         self._groups = [reduction.group.indices for reduction, _ in weights.reductions]
         self._copies = weights.copies  # held, so that the lane comes back to these addresses
         self._recorder = Recorder(self.device)
+        self._backwards: dict[Used, list[Backward]] = collections.defaultdict(list)
         self._replicas: list[Replica] = []
         self._keeper = ReplicaKeeper({0: self._replicas})
         given = tensors_of(values)
@@ -63,14 +86,14 @@ class Capture:
         with capture_stream(self.device):
             warm_up = self._warm_up(task, tensors, values)
             self.reached = warm_up.reached
-            self.backwards = Backwards(self.device, task.snapshot, trace, warm_up.runs_python)
+            self._snapshot, self._runs_python = task.snapshot, warm_up.runs_python
             self._lanes = 0 if warm_up.forked else len(task.plan.lanes)  # a graph cannot end before its forks rejoin
             self._audit = Audit(self.device, [*tensors, *self.inputs], torch.is_grad_enabled())
             self._taps = Taps(self.device, torch.is_grad_enabled())
             self.segments = self._capture_forward(task, tensors, values, travelling)
             self.extra_ops = sorted(self._audit.ops - warm_up.ops)  # those that forward runs only in a capture
             if ends := tuple(index for index in self.ends if index in used or not used):
-                self.backwards.add(ends, self.record_backward(ends, trace.refusing()))
+                self._backwards[ends].append(self._record_backward(ends, trace.refusing()))
 
     @property
     def foreign(self) -> list[Tensor]:
@@ -80,7 +103,50 @@ class Capture:
     def can_run_eagerly(self) -> bool:
         return not self._audit.drops_attention
 
-    def record_backward(self, used: Used, context: contextlib.AbstractContextManager[object]) -> Backward:
+    def hold_in(self, state: Guards) -> None:
+        """The backward that came with forward was captured in this state, which still holds."""
+        for passes in self._backwards.values():
+            passes[0].guards = state if self._runs_python else _settings()
+
+    def backward(self, used: Used, refuse: Callable[[Refusal], None]) -> Backward:
+        """The pass for the present state, which is captured if there is none. `refuse` hears what bars later calls."""
+        passes = self._backwards[used]
+        for backward in reversed(passes):
+            if backward.guards is not None and backward.guards.change() is None:
+                return backward
+        with capture_stream(self.device):
+            if self._runs_python:
+                backward = self._trace_backward(used, refuse)
+            else:
+                backward = self._record_backward(used, _without_autotuning())
+                backward.guards = _settings()
+        passes.append(backward)
+        if len(passes) > _MAX_BACKWARDS:
+            refuse(_TOO_OFTEN)
+        return backward
+
+    def run_backward(self, used: Used, grads: Sequence[Tensor]) -> list[Gradients]:
+        """Op by op, on the activations of the last replay."""
+        with capture_stream(self.device):
+            return self._taps.gradients([self.outputs[index] for index in used], grads)
+
+    def _trace_backward(self, used: Used, refuse: Callable[[Refusal], None]) -> Backward:
+        """Capturing runs the code once, so one replay is right whatever that code does."""
+        trace = self._trace
+        if not can_trace():
+            return self._record_backward(used, _without_autotuning())
+        reach, known = Reach(self._snapshot, trace), trace.size
+        objections: list[Refusal] = []
+        backward = self._record_backward(used, _following(trace, objections))
+        if name := reach.guards.change():
+            objections.append(writing(name))
+        if refusal := next(iter(objections), reach.refusal):
+            refuse(refusal)
+        elif trace.size == known:  # else, what the new code reads and writes has not been compared
+            backward.guards = reach.guards
+        return backward
+
+    def _record_backward(self, used: Used, context: contextlib.AbstractContextManager[object]) -> Backward:
         """Inside `capture_stream`: capture the pass from these outputs, with `context` around its code."""
         ends = [self.outputs[index] for index in used]
         seeds = [torch.empty_like(end) for end in ends]
@@ -89,11 +155,6 @@ class Capture:
             cutter = Cutter(self._recorder, self._audit, total, self._lanes)
             self._taps.differentiate(ends, [_torch.borrowed(seed) for seed in seeds], cutter)
         return Backward(seeds, list(zip(graphs, cutter.notes, strict=True)))
-
-    def run_backward(self, used: Used, grads: Sequence[Tensor]) -> list[Gradients]:
-        """Op by op, on the activations of the last replay."""
-        with capture_stream(self.device):
-            return self._taps.gradients([self.outputs[index] for index in used], grads)
 
     def _warm_up(self, task: Task, weights: list[Tensor], values: Any) -> _WarmUp:
         """Let libraries set themselves up, leaving no trace."""
@@ -163,3 +224,27 @@ def _travelling(weights: LaneWeights, alone: bool) -> Sequence[int]:
         value.nbytes if not alone and (index in trained or (arrivals.pending and arrivals.slot_of(index) >= 0)) else 0
         for index, value in enumerate(weights.values)
     ]
+
+
+def _settings() -> Guards:
+    guards = Guards()
+    guards.settings()
+    return guards
+
+
+@contextlib.contextmanager
+def _following(trace: Trace, objections: list[Refusal]) -> Iterator[None]:
+    with _without_autotuning(), trace.following() as found:
+        yield
+    objections += found
+
+
+@contextlib.contextmanager
+def _without_autotuning() -> Iterator[None]:
+    """cuDNN keeps its plans by thread, and cannot time new ones inside a capture."""
+    tunes = torch.backends.cudnn.benchmark
+    try:
+        torch.backends.cudnn.benchmark = False
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = tunes

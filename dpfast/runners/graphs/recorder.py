@@ -13,12 +13,35 @@ from ... import _torch, forks
 from ...lanes.workspaces import take_workspaces
 from ...links import streams
 from ...pystate import trace
-from .turns import turns_on
 
 # Torch allows one capture at a time in a process. Nothing else touches the capture streams.
 _one_capture = forks.lock()
 _KEEPS_WORKSPACES = TorchVersion(torch.__version__) < "2.14"  # `_drop_workspaces` may have no effect there
 _workspace_pools: dict[torch.device, torch.cuda.MemPool] = {}
+_queues: dict[torch.device, DeviceQueue] = {}
+
+
+class DeviceQueue:
+    """Keeps the replays and captures on one device from running at once, whichever threads and streams they come from.
+
+    Older releases of torch keep a stream's cuBLAS workspace for good. There, all graphs of a device and all later
+    warm-ups write to the same one. `lock` orders the host's threads, and `enter` orders the streams.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.lock = forks.lock()
+        self._device = device
+        self._last: streams.Stream = None
+
+    def enter(self) -> None:
+        """With `lock` held: put the current stream behind that of the last one to enter."""
+        if (stream := streams.of(self._device)) is not self._last:
+            streams.follow(stream, self._last)
+            self._last = stream
+
+
+def queue_on(device: torch.device) -> DeviceQueue:
+    return _queues.get(device) or _queues.setdefault(device, DeviceQueue(device))
 
 
 @contextlib.contextmanager
@@ -27,15 +50,15 @@ def capture_stream(device: torch.device) -> Iterator[None]:
 
     Backward stays on this thread. So it finds the handles and plans that a warm-up has left there, and may end a graph.
     """
-    own, side, turns = streams.of(device), streams.side(device, "capture"), turns_on(device)
+    own, side, queue = streams.of(device), streams.side(device, "capture"), queue_on(device)
     with (
         _one_capture,
-        turns.lock,
+        queue.lock,
         trace.paused(),  # destroying someone's dead graph would invalidate a capture
         torch.cuda.device(device.index),
         torch.autograd.set_multithreading_enabled(False),
     ):
-        turns.enter()
+        queue.enter()
         streams.follow(side, own)
         cached = torch.is_autocast_cache_enabled()
         try:

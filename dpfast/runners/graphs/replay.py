@@ -13,12 +13,11 @@ from ... import _torch, kernels
 from ...errors import free_frames
 from ...links import streams
 from ...pystate.guards import Guards, Refusal, refusal_for
-from ...pystate.kinds import guard_tensor
 from ...weights import LaneWeights
 from ...weights.buckets import owns_weights
 from .capture import Capture
+from .recorder import queue_on
 from .segments import INPUTS, Gradients
-from .turns import turns_on
 
 SECOND_DERIVATIVE = Refusal("it is differentiated with create_graph=True, which cannot go through a replay")
 
@@ -28,14 +27,14 @@ class Player:
 
     def __init__(self, capture: Capture, guarded: Sequence[int], refuse: Callable[[Refusal], None]) -> None:
         self.capture, self.refuse = capture, refuse
-        self._guarded, self._turns = guarded, turns_on(capture.device)
+        self._guarded, self._queue = guarded, queue_on(capture.device)
         self._stream: streams.Stream = None
         self._claim = torch.empty(1, device="cpu")
         self._unclaimed = _torch.storage_users(self._claim.untyped_storage())
         self._foreign = Guards()  # the ops have shown these tensors, which the walk may not have reached
         self._has_foreign = bool(capture.foreign)
         for tensor in capture.foreign:
-            guard_tensor(self._foreign, tensor, "")
+            self._foreign.tensor("", tensor)
 
     @property
     def is_ready(self) -> bool:
@@ -49,8 +48,8 @@ class Player:
         if (stream := streams.of(capture.device)) is not self._stream:
             streams.follow(stream, self._stream)
             self._stream = stream
-        with torch.no_grad(), self._turns.lock:
-            self._turns.enter()
+        with torch.no_grad(), self._queue.lock:
+            self._queue.enter()
             kernels.copy(capture.inputs, inputs)
             for graph, positions in capture.segments:
                 if positions and arrivals.pending:
@@ -70,7 +69,7 @@ class Player:
             return
         capture, dense = self.capture, [grads[index].to_dense() for index in used]  # type: ignore[union-attr]
         try:
-            backward = capture.backwards.get(used, capture.record_backward, self.refuse)
+            backward = capture.backward(used, self.refuse)
         except Exception as error:
             backward, refusal = None, refusal_for(error)
             self.refuse(refusal)
@@ -82,8 +81,8 @@ class Player:
                 deposit(result)
             return
         kernels.copy(backward.seeds, dense)
-        with self._turns.lock:
-            self._turns.enter()
+        with self._queue.lock:
+            self._queue.enter()
             for graph, results in backward.segments:
                 graph.replay()
                 for result in results:

@@ -30,11 +30,11 @@ class _Complete(BaseException):
 class _Slot:
     """One saved tensor. It lives as long as the autograd node that needs it."""
 
-    __slots__ = ("__weakref__", "form", "overwritten", "tensor", "version")
+    __slots__ = ("__weakref__", "overwritten", "spec", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Tensor | None = tensor.detach()
-        self.form, self.version, self.overwritten = _form(tensor), _torch.version(tensor), False
+        self.spec, self.version, self.overwritten = _spec(tensor), _torch.version(tensor), False
 
 
 class Activations:
@@ -79,7 +79,7 @@ class Activations:
         pairs = [(slot, tensor) for slot, tensor in zip(slots, saved, strict=False) if slot is not None]
         count = len(saved)
         saved.clear()  # the second run's own graph holds `pack`
-        if count < needed or any(slot.form != _form(tensor) for slot, tensor in pairs):
+        if count < needed or any(slot.spec != _spec(tensor) for slot, tensor in pairs):
             raise DivergedError
         for slot, tensor in pairs:
             slot.tensor = tensor
@@ -103,7 +103,7 @@ class Activations:
         if slot.overwritten:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a tensor of shape {list(slot.form[0])}, in forward. Use the form of that op which makes a new tensor."
+                f"a tensor of shape {list(slot.spec[0])}, in forward. Use the form of that op which makes a new tensor."
             )
         with self._lock:
             try:
@@ -126,5 +126,5 @@ def _saving(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> I
         yield
 
 
-def _form(tensor: Tensor) -> tuple[Any, ...]:
+def _spec(tensor: Tensor) -> tuple[Any, ...]:
     return () if tensor.is_nested else tensor.shape, tensor.dtype, tensor.device

@@ -23,7 +23,7 @@ from ..call.failures import line_of
 from ..call.history import History
 from ..call.pipeline import Pipeline
 from ..devices import CPU
-from ..errors import DpfastWarning, free_frames
+from ..errors import INTERNAL, DpfastWarning, free_frames
 from ..findings import FindingLog
 from ..inputs import Arguments, signature_of, to_device
 from ..lanes.randomness import RandomState
@@ -31,7 +31,6 @@ from ..links import Route, place
 from ..options import Options
 from ..replicas import ModuleSnapshot
 from ..tree import Path
-from ..watch.stop import PACKAGE, TORCH
 from .copies import ModuleCopy
 from .outcome import OUTPUT, Difference, Outcome, Tolerance, differences, named_outputs, on_cpu
 
@@ -259,7 +258,7 @@ def _words(error: Exception) -> str:
     if "Original Traceback (most recent call last):" not in lines:
         return f"It raises {type(error).__name__}{line_of(error)}: {' '.join(lines).rstrip('.')}."
     frames = (re.match(r' *File "(.*)", line (\d+)', line) for line in lines)
-    own = [f" at {os.path.basename(at[1])}:{at[2]}" for at in frames if at and not at[1].startswith((PACKAGE, TORCH))]
+    own = [f" at {os.path.basename(at[1])}:{at[2]}" for at in frames if at and not at[1].startswith(INTERNAL)]
     last = next((line for line in reversed(lines) if name in line), lines[-1])
     return f"It raises {type(error).__name__}{own[-1] if own else ''}: {last.rpartition(name)[2].rstrip('.')}."
 

@@ -6,17 +6,15 @@ A diffusers pipeline saves only the components whose class it knows, so it is to
 
 from __future__ import annotations
 
-import functools
-import inspect
 import re
 import sys
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from .. import _torch
-from .imports import ImportWatch
 
 
 class UnknownReleaseError(RuntimeError):
@@ -45,19 +43,6 @@ def is_before(library: str, release: str) -> bool:
     return own < other
 
 
-def meet_libraries() -> None:
-    """Called for each new wrapper."""
-    if "diffusers" in sys.modules:
-        _meet_diffusers()
-
-
-@functools.cache
-def _meet_diffusers() -> None:
-    from .pipelines import save_wrapped_components
-
-    ImportWatch("diffusers.pipelines.pipeline_utils", save_wrapped_components)
-
-
 def show_origin(wrapper: nn.Module) -> None:
     """A pipeline's index names each component's library by its `__module__`, which cannot be a property."""
     if hasattr(cls := _bare_class(wrapper), "save_pretrained"):
@@ -81,11 +66,9 @@ class_for_caller: Any = property(_class_for_caller, vars(object)["__class__"].__
 
 def refuse_trainer() -> None:
     """Raise if a Trainer's constructor is looking at a wrapper: it would drop every column and save the wrong keys."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == "transformers.trainer" and frame.f_code.co_name == "__init__":
             raise TypeError(
                 "The Trainer's model is a FastDataParallel, whose inputs, losses and checkpoints it would get wrong. "
                 "Give it the bare model, then call dpfast.integrations.use_in_trainer(trainer)."
             )
-        frame = frame.f_back

@@ -15,8 +15,9 @@ from torch import nn
 
 from .. import _torch
 from ..devices import DeviceLike
+from ..integrations import guard
 from ..options import Options
-from ..wrapper import FastDataParallel, TorchDataParallel
+from ..wrapper import FastDataParallel, TorchDataParallel, call_on
 from .options import Settings, class_name
 from .program import UsageError
 
@@ -101,6 +102,7 @@ class DataParallel(FastDataParallel[T], metaclass=abc.ABCMeta):
             super().__setstate__(state)
         else:
             nn.Module.__setstate__(self, state)
+            guard.show_origin(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle finds a class by its name, and after the patch this one's is torch's again."""
@@ -156,9 +158,7 @@ def data_parallel(
     module_kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
     """`torch.nn.parallel.data_parallel`, with the patch's options."""
-    if not isinstance(inputs, tuple) or isinstance(inputs, nn.utils.rnn.PackedSequence):
-        inputs = () if inputs is None else (inputs,)
-    return DataParallel(module, device_ids, output_device, dim)(*inputs, **(module_kwargs or {}))
+    return call_on(DataParallel(module, device_ids, output_device, dim), inputs, module_kwargs)
 
 
 def _keywords(module: nn.Module, device_ids: Any, output_device: Any, dim: int | None) -> dict[str, Any]:

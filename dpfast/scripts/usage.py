@@ -22,9 +22,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .. import _torch, wrapper
 from ..call.diagnosis import diagnose
 from ..call.history import History
+from ..errors import INTERNAL
 from ..integrations.labelled import LaneModel
 from ..plan import active_lane
-from ..watch.stop import PACKAGE, TORCH
 from ..wrapper import FastDataParallel
 from . import stand_in
 from .options import class_name
@@ -186,6 +186,6 @@ def _users_line(model: Any) -> str:
     """The innermost line that is neither torch's, nor ours, nor in the constructor of a subclass."""
     constructors = {getattr(vars(cls).get("__init__"), "__code__", None) for cls in type(model).__mro__}
     frame = sys._getframe()
-    while frame.f_back and (frame.f_code.co_filename.startswith((PACKAGE, TORCH)) or frame.f_code in constructors):
+    while frame.f_back and (frame.f_code.co_filename.startswith(INTERNAL) or frame.f_code in constructors):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -30,9 +30,7 @@ _LINKS = {
 def examine() -> Iterator[tuple[str, bool]]:
     """Lines to print, each with whether it shows a fault."""
     yield f"dpfast {_version()}, torch {torch.__version__}, CUDA {torch.version.cuda or 'not in this build'}", False
-    for feature in _torch.FEATURES:
-        if feature.fault and feature.expected and (devices.visible() or "cuda" not in feature.fault.lower()):
-            yield str(feature), False
+    yield from ((str(feature), False) for feature in _torch.FEATURES if feature.fault)
     working = []
     for device in devices.visible():
         try:

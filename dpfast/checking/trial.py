@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch, sharded, tree
-from .._torch.noise import constant_noise
 from ..call.diagnosis import is_out_of_memory
 from ..call.failures import line_of
 from ..call.history import History
@@ -205,7 +204,7 @@ class Trial:
                 layer.training = layer.training and not self.draws
 
     def _noise(self) -> contextlib.AbstractContextManager[Any]:
-        return constant_noise() if self.draws else contextlib.nullcontext()
+        return _torch.constant_noise() if self.draws else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _settings(self, outcome: Outcome) -> Iterator[None]:

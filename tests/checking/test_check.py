@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dpfast
-from dpfast._torch.noise import constant_noise
+from dpfast._torch import constant_noise
 from tests import vgpu
 from tests.machine import lanes
 from tests.oracle import HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..weights import Weights
 from .diagnosis import is_out_of_memory
 from .history import CallRecord, Stopwatch
 from .request import Request
+from .subtrees import CleanSubtrees
 
 
 class RefusedError(Exception):
@@ -35,10 +37,9 @@ class RefusedError(Exception):
 class Unreplicated:
     """Runs one wrapper's calls once. `joins` has the ops that have needed all rows on one device."""
 
-    def __init__(
-        self, weights: Weights, image: Image, findings: FindingLog, threads: LaneThreads | None = None
-    ) -> None:
-        self._weights, self._image, self._findings, self._threads = weights, image, findings, threads
+    def __init__(self, weights: Weights, image: Image, findings: FindingLog, threads: LaneThreads) -> None:
+        self._weights, self._image, self._findings = weights, image, findings
+        self._subtrees = CleanSubtrees(threads, findings)
         self._steps: Steps = {}
         self.joins: dict[str, None] = {}
 
@@ -98,13 +99,15 @@ class Unreplicated:
     ) -> Any:
         snapshot, plan, route = request.snapshot, request.plan, record.route
         results = Results(request.joining, route, noting_joins(self._findings, SHARDED_FROM // 4))
+        lanes = plan.lanes if way == once.WAYS[0] and len(plan.lanes) > 1 else ()
+        choices = self._subtrees.choices(request, proof, self._image) if lanes else None
+        record.has_followed, record.obstacle = False, None
         call = once.OnceCall(
             snapshot, request.method, request.arguments, plan, request.options, route, self._steps, self.joins,
-            results, request.is_turned, stop.cause,
+            results, request.is_turned, stop.cause, choices, functools.partial(self._subtrees.offer, request, record),
         )  # fmt: skip
         with route.during_call():
-            with record.phase("weights"), torch.no_grad():
-                lanes = plan.lanes if way == once.WAYS[0] and len(plan.lanes) > 1 else ()
+            with record.phase("weights"), torch.set_grad_enabled(request.modes.grad and choices is not None):
                 weights = self._weights.prepare(snapshot, lanes, route, record.gradients_arrived) if lanes else []
             watches = [Stopwatch(lane) for lane in plan.lanes]
             with record.phase("forward"), request.modes.around_lanes(), contextlib.ExitStack() as stack:

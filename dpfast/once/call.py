@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from .. import _torch, plan, rules, tree
 from ..inputs import Arguments, Delivery, Given, Leaf, on_device, scatter_leaves
-from ..links import Route
+from ..links import Route, streams
 from ..options import Options
 from ..plan import Lane, Plan
 from ..replicas import ModuleSnapshot
@@ -24,13 +25,14 @@ from ..sharded import ShardedTensor
 from ..watch import Journal
 from ..watch.guard import eagerly
 from ..watch.journal import SET_DATA
-from ..watch.path import site_of
+from ..watch.path import Step, site_of
 from ..weights import LaneWeights
 from .engine import Engine, Steps
 from .losses import Losses
 from .outputs import Results
 from .parts import Part, find_parts, marking
 from .spread import Lanes, Spread, Wrap, first_spread, is_spread
+from .subtrees import Choices, Subtrees
 
 # The ways to run once, each tried if the one before it raises. The last is the bare module's own call.
 SPREAD, AT_HOME, AS_GIVEN = WAYS = range(3)
@@ -44,6 +46,16 @@ _running: contextvars.ContextVar[nn.Module | None] = contextvars.ContextVar("dpf
 def running() -> nn.Module | None:
     """The module whose forward is running once, in this context."""
     return _running.get()
+
+
+@dataclasses.dataclass
+class Host:
+    """What a subtree on replicas needs of the call around it."""
+
+    engine: Engine
+    journal: Journal | None
+    marked: set[int]  # the ids of the modules whose methods are wrapped
+    steps: list[set[Step]] = dataclasses.field(default_factory=list)  # of each subtree that has run
 
 
 @dataclasses.dataclass
@@ -61,6 +73,8 @@ class OnceCall:
     results: Results
     is_exact: bool  # the cut is not the one that the user meant, so BatchNorm must not show it
     cause: Hashable  # the torch call that made replicas wrong
+    choices: Choices | None  # None if all is to run inline
+    offer: Callable[..., Any]  # takes a `Host`, and is then an `Offer`
     has_recurred: bool = False
 
 
@@ -81,11 +95,14 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
         with contextlib.ExitStack() as stack:
             stack.enter_context(plan.inside(Lane(0, options.home, slice(0, call.plan.rows))))
             stack.enter_context(torch.cuda.device(options.home.index if options.home.type == "cuda" else -1))
+            marked = _encoders(call.snapshot) if engine or journal else []
+            stack.enter_context(marking(marked, _torch.no_functions))
             if engine and losses:
-                stack.enter_context(_whole_parts(call, engine, losses))
+                marked += stack.enter_context(_whole_parts(call, engine, losses))
+            if engine and call.choices:
+                stack.enter_context(modes.offering(Host(engine, journal, {id(part.module) for part in marked})))
             if engine or journal:
                 stack.enter_context(eagerly())
-                stack.enter_context(_fast_paths(call.snapshot))
             output = modes.run(root if call.method == "forward" else getattr(root, call.method), given)
     finally:
         _running.reset(token)
@@ -103,6 +120,11 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
     return output
 
 
+def _is_among(site: Any, steps: set[Step]) -> bool:
+    """Whether a subtree makes this torch call. In torch's own layers, its sites lack the user's line."""
+    return site is not None and any(step[1] in (site, (site[0], *site[4:])) for step in steps)
+
+
 def _engine(call: OnceCall, weights: Sequence[LaneWeights]) -> Engine:
     options, lanes = call.options, call.plan.lanes
     unit = math.gcd(*(lane.size for lane in lanes))
@@ -112,7 +134,7 @@ def _engine(call: OnceCall, weights: Sequence[LaneWeights]) -> Engine:
     engine.sums.may_wait = not call.snapshot.backward_hooks
     for own in weights:
         own.arrivals.wait_all()
-    with torch.no_grad():
+    with torch.set_grad_enabled(torch.is_grad_enabled() and call.choices is not None):
         engine.copies.lend(call.snapshot.tensors, [own.tensors() for own in weights])
     return engine
 
@@ -124,17 +146,60 @@ class _Modes:
         self._call, self._engine, self._losses, self._journal = call, engine, losses, journal
         self._base: Any = None
         self._mode: Any = None
+        self._stacks: tuple[list[Any], list[Any]] = [], []
+        self._pushed: Generator[None] | None = None
 
     def run(self, function: Callable[..., Any], given: Given) -> Any:
         if self._engine is None and self._journal is None:
             self._call.has_recurred = True
             return _torch.call_as_caller_would(function, given.args, given.kwargs)
         self._base, self._mode = sys._getframe(), _torch.operator_mode(self._operator)
+        self._stacks = [_torch.FunctionMode(self._function)], [self._mode]
         try:
-            with _torch.pushed_modes([_torch.FunctionMode(self._function)], [self._mode]):
-                return function(*given.args, **given.kwargs)
+            self._push()
+            return function(*given.args, **given.kwargs)
         finally:
+            self._pop()
             self._base = self._mode = None
+            self._stacks = [], []
+
+    def _push(self) -> None:
+        self._pushed = _pushing(*self._stacks)
+        next(self._pushed)
+
+    def _pop(self) -> None:
+        if self._pushed is not None:
+            self._pushed.close()
+
+    @contextlib.contextmanager
+    def offering(self, host: Host) -> Iterator[None]:
+        """Around `run`: its clean subtrees run on replicas, under neither mode."""
+        call, choices, engine = self._call, self._call.choices, host.engine
+        assert choices is not None
+
+        with Subtrees(choices, call.snapshot, self._may_offer, functools.partial(self._offer, host)).offering():
+            yield
+        engine.copies.update_saved()
+        choices.is_on &= bool(host.steps)
+        call.has_recurred = call.has_recurred or any(_is_among(call.cause, steps) for steps in host.steps)
+
+    def _may_offer(self) -> bool:
+        """Not in another thread, under the user's own modes or streams, or in code that backward may run again."""
+        engine: Any = self._engine
+        if _torch.torch_modes() != self._stacks or not torch.overrides.has_torch_function((None,)):
+            return False
+        if _torch.saved_tensor_hooks() or _torch.in_function_forward() or _torch.backward_id() != -1:
+            return False
+        has_streams = streams.current([engine.lanes.home, *engine.lanes.devices]) == engine.streams
+        return has_streams and not (_torch.in_transform() or _torch.is_recording())
+
+    def _offer(self, host: Host, *offered: Any) -> Any:
+        try:
+            self._pop()
+            return self._call.offer(host, *offered)
+        finally:
+            self._pop()  # Ctrl-C may have come before the first
+            self._push()
 
     def _function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call = self._call
@@ -151,8 +216,10 @@ class _Modes:
             return result
         if func in _BATCH_NORMS and type(result) is Spread and (node := result.grad_fn) is not None:
             node.register_hook(self._engine.norms.differentiable)
-        elif func is Tensor.register_hook:
+        elif func is Tensor.register_hook:  # it may read any gradient
             self._engine.sums.may_wait = False
+            if call.choices is not None:
+                call.choices.is_on = False
         return result
 
     def _operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -194,7 +261,13 @@ class _Modes:
             return result
 
 
-def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.AbstractContextManager[None]:
+def _pushing(functions: list[Any], operators: list[Any]) -> Generator[None]:
+    """Closing it is safe at any point, and more than once."""
+    with _torch.pushed_modes(functions, operators):
+        yield
+
+
+def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.AbstractContextManager[Sequence[Part]]:
     """In what `whole_batch` names, BatchNorm and losses see all rows too. A wrapper inside the module has its own."""
 
     @contextlib.contextmanager
@@ -221,10 +294,10 @@ def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.A
     return marking(parts, whole)
 
 
-def _fast_paths(snapshot: ModuleSnapshot) -> contextlib.AbstractContextManager[None]:
+def _encoders(snapshot: ModuleSnapshot) -> list[Part]:
     """A function mode keeps torch's encoder from its path for inference, which gives other values in the padding."""
     encoders = (own for own in snapshot.modules if isinstance(own, nn.TransformerEncoder) and not own.training)
-    return marking([Part(own, "forward", "") for own in encoders], _torch.no_functions)
+    return [Part(own, "forward", "") for own in encoders]
 
 
 def _states(root: nn.Module) -> Iterable[dict[str, Any]]:

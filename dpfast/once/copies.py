@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..links import Route, move
+from ..links import Route, move, place
 from .spread import Spread
 
 _CAST = "cast"
@@ -23,6 +23,8 @@ class Copies:
         self._devices, self._route = devices, route
         self._lent: dict[Any, list[tuple[Tensor, int, Sequence[Tensor]]]] = {}  # by storage, each with its version
         self._sent: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._saved: dict[Any, list[tuple[Tensor, Sequence[Tensor]]]] = {}  # by storage
+        self._overwritten: list[tuple[Any, Tensor, Sequence[Tensor]]] = []
 
     def lend(self, tensors: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]]) -> None:
         """Serve these tensors and their views from the copies that each lane has of them."""
@@ -40,6 +42,13 @@ class Copies:
 
     def is_lent(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._lent
+
+    def lent(self, tensor: Tensor) -> Sequence[Tensor] | None:
+        """The lanes' copies of one of the module's tensors, with its gradient's way home, if it is still as it was."""
+        for own, then, copies in self._lent.get(tensor.untyped_storage(), ()) if _torch.is_strided(tensor) else ():
+            if own is tensor and then == _version(tensor):
+                return copies if copies[-1].requires_grad == own.requires_grad or not torch.is_grad_enabled() else None
+        return None
 
     def of(self, tensor: Tensor) -> Sequence[Tensor]:
         if tensor.is_cpu:
@@ -62,13 +71,35 @@ class Copies:
             found = known[key] = version, [None if copy.device == tensor.device else copy for copy in copies]
         return [tensor if copy is None else copy for copy in found[1]]
 
-    def forget(self, tensor: Tensor) -> None:
-        """It is about to be written, perhaps through `.data`, which no version counter shows."""
+    def note_saved(self, tensor: Tensor, copies: Sequence[Tensor]) -> None:
+        """Autograd on the lanes may have saved these copies of it."""
+        self._saved.setdefault(tensor.untyped_storage(), []).append((tensor, copies))
+
+    def update_saved(self) -> None:
+        """As forward ends. On one device, backward sees what has been written to a saved tensor through `.data`."""
+        for storage, tensor, copies in self._overwritten:
+            for copy in copies:
+                values = place(tensor.data, copy.device, self._route)
+                if tensor.untyped_storage() is not storage:
+                    copy.data = values
+                elif copy.untyped_storage() is not storage:
+                    copy.data.copy_(values)
+        self._saved, self._overwritten = {}, []
+
+    def drop(self, tensor: Tensor) -> None:
+        """Its copies may no longer equal it."""
         if _torch.is_strided(tensor):
             storage = tensor.untyped_storage()
             self._lent.pop(storage, None)
             if storage in self._sent:
                 del self._sent[storage]
+
+    def forget(self, tensor: Tensor) -> None:
+        """It is about to be written, perhaps through `.data`, which no version counter shows."""
+        self.drop(tensor)
+        if self._saved and _torch.is_strided(tensor):
+            storage = tensor.untyped_storage()
+            self._overwritten += ((storage, *entry) for entry in self._saved.pop(storage, ()))
 
     def clear(self) -> None:
         self._lent.clear()

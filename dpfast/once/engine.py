@@ -112,6 +112,8 @@ class Engine:
             return None
         if _torch.is_checkpointing():  # no mode would see this op when it runs again
             return None
+        if _torch.backward_id() != -1:  # it may be a lane's own, in the graph of a subtree
+            return None
         return [*args[:at], self._cut(tensor, Cut(0), is_guess=True), *args[at + 1 :]]
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], spreads: bool) -> Any:
@@ -180,11 +182,11 @@ class Engine:
             pieces = zip(step.views, zip(*results, strict=True), strict=True)
             return [Spread.of(self, own, form, family) for form, own in pieces]
         if type(results[0]) is Tensor and step.writes == [0] and results[0] is parts[0][0]:
-            tensors[0].family.is_written = True
+            tensors[0].family.note_write()
             return tensors[0]
         kept = {}
         for at in step.writes:
-            tensors[at].family.is_written = True
+            tensors[at].family.note_write()
             kept[id(parts[at][0])] = tensors[at]
         return self._assembled(step, results, itertools.count(), kept, waits)
 

@@ -22,6 +22,10 @@ class Norms:
         self._pooled: set[int] = set()  # the ids of those layers' state, since a checkpoint runs them again later
         self._differentiated: dict[str, Any] | None = None
 
+    @property
+    def may_pool(self) -> bool:
+        return bool(self.pools or self._pooled)
+
     def forward(self, op: Any, args: Sequence[Any], cut: Cut | None, lanes: Lanes, can_keep_own: bool) -> Any:
         x, weight, _, running_mean, _, is_training = args[:6]
         if not is_training or cut is None or cut.axis == 1:

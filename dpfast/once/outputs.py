@@ -33,7 +33,7 @@ class Results:
         """With no `losses`, no tensor had rows to cut, and a 0-dim one stays one number."""
         rule = DEFAULT if self._options.out_dims is None else self._options.out_dims
         leaf = functools.partial(self._leaf, losses, lanes)
-        return _mapped(tree.opened(value, "The output"), leaf, rule, Path("output"), {})
+        return with_leaves(tree.opened(value, "The output"), leaf, rule)
 
     def _leaf(self, losses: Losses | None, lanes: int, own: Any, rule: Any) -> Any:
         if isinstance(own, PackedSequence):
@@ -90,8 +90,12 @@ class Results:
 
 
 def _has_shards(value: Any) -> bool:
-    """Whether it is its parts, end to end."""
-    return is_spread(value) and value.family.whole is None and value.cut is not None and value.cut.outer == 1
+    return is_spread(value) and value.is_its_parts
+
+
+def with_leaves(opened: Any, leaf: Callable[[Any, Any], Any], rule: Any = DEFAULT) -> Any:
+    """An output with `leaf` of each leaf and its entry of `out_dims`."""
+    return _mapped(opened, leaf, rule, Path("output"), {})
 
 
 def _mapped(node: Any, leaf: Callable[[Any, Any], Any], rule: Any, path: Path, done: dict[int, Any]) -> Any:

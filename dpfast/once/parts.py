@@ -37,7 +37,9 @@ def find_parts(root: nn.Module, entries: Sequence[str | type[nn.Module]]) -> lis
 
 
 @contextlib.contextmanager
-def marking(parts: Sequence[Part], around: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+def marking(
+    parts: Sequence[Part], around: Callable[[], contextlib.AbstractContextManager[Any]]
+) -> Iterator[Sequence[Part]]:
     """Within it, each part runs inside a new `around()`."""
 
     def marked(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +54,7 @@ def marking(parts: Sequence[Part], around: Callable[[], contextlib.AbstractConte
             else:
                 stack.callback(state.pop, method, None)
             state[method] = functools.update_wrapper(functools.partial(marked, own), own, updated=())
-        yield
+        yield parts
 
 
 def _named(root: nn.Module, name: str) -> Iterator[Part]:

@@ -69,13 +69,20 @@ class Dispatcher(Protocol):
 class Family:
     """A tensor and its views. If one of them must be joined for good, they all become views of `whole`."""
 
-    __slots__ = ("__weakref__", "form", "is_written", "parts", "start", "whole")
+    __slots__ = ("__weakref__", "form", "is_written", "parts", "shared", "start", "whole")
 
     def __init__(self, parts: Sequence[Tensor], form: Form) -> None:
         self.parts, self.form = parts, form
         self.whole: Tensor | None = None
         self.start = 0  # where the family begins in the memory of `whole`
         self.is_written = False
+        self.shared: Sequence[Tensor] = ()  # parts that a graph on the lanes may have saved
+
+    def note_write(self) -> None:
+        """Ops on parts run below the version counters, which are how autograd learns that what it saved is gone."""
+        self.is_written = True
+        if self.shared:
+            torch.autograd.graph.increment_version(self.shared)
 
 
 class Spread(Tensor):
@@ -97,6 +104,16 @@ class Spread(Tensor):
     @property
     def cut(self) -> Cut | None:
         return self.form.place if type(self.form.place) is Cut else None
+
+    @property
+    def is_its_parts(self) -> bool:
+        """Whether those, end to end, are all of it."""
+        return self.family.whole is None and (cut := self.cut) is not None and cut.outer == 1
+
+    def share(self) -> None:
+        """Ordinary autograd on the lanes has its parts too."""
+        if torch.is_grad_enabled() and not self.parts[0].is_inference():
+            self.family.shared = [*self.family.shared, *self.parts]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -121,7 +138,7 @@ class Spread(Tensor):
         if family.whole is None:
             with _torch.like_inference(self):
                 family.whole = _collect(self.run, family.parts, family.form, family.form.layout, op)
-            family.parts = ()
+            family.parts = family.shared = ()
         self.parts = ()
         shape, strides, offset = self.form.layout
         return family.whole.as_strided(shape, strides, family.start + offset)
@@ -162,6 +179,7 @@ class Spread(Tensor):
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
+        self.family.shared = ()  # autograd must not notice a write to this
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter

@@ -6,5 +6,17 @@ from .guard import Guard
 from .journal import Journal
 from .proof import Proof, Proofs
 from .stop import Doubt, Stop, Unproven
+from .watched import Subtree
 
-__all__ = ["Agreement", "Doubt", "Guard", "Journal", "Proof", "Proofs", "Stop", "Unproven", "require_whole_batch"]
+__all__ = [
+    "Agreement",
+    "Doubt",
+    "Guard",
+    "Journal",
+    "Proof",
+    "Proofs",
+    "Stop",
+    "Subtree",
+    "Unproven",
+    "require_whole_batch",
+]

@@ -48,6 +48,8 @@ class Operators:
         watched, tags = self._watched, self._tags
         name, named = rules.name_of(op), rules.bind(op, args, kwargs)
         given, written = rules.operands(named), rules.written(op)
+        if watched.is_subtree and name != "lift_fresh" and not all(watched.has(tensor) for _, tensor in given):
+            watched.stop("forward uses a tensor that all lanes would share")
         if not (op.is_view or name.endswith("_like") or name.startswith("new_")):
             for role, tensor in given:
                 watched.use(tensor, is_read=role not in written)
@@ -112,7 +114,12 @@ class Operators:
             return self._partial(op, name, named, given, known)
         if Partial in kinds:
             self._stop(f"{name} meets the rows with a statistic of the batch")
-        return self._picks.follow(name, named) or self._rows(op, name, named, given, known)
+        picked = self._picks.follow(name, named)
+        if (
+            picked and self._watched.is_subtree
+        ):  # a lane that gets none of them may raise, in a call that is not watched
+            self._stop(f"{name} picks rows")
+        return picked or self._rows(op, name, named, given, known)
 
     def _rows(self, op: Any, name: str, named: dict[str, Any], given: _Operands, known: list[Any]) -> Results:
         by_id = {id(tensor): tag for (_, tensor), tag in zip(given, known, strict=True) if tag}
@@ -120,7 +127,8 @@ class Operators:
         batch = lead.batch
         if name == "_local_scalar_dense":
             self._stop("a row's value is read on the host")
-        if "batch_norm" in name and named.get("training") and self._watched.is_exact and lead.cut.axis != 1:
+        pools = self._watched.is_exact or (self._watched.is_subtree and lead.cut.axis != 0)  # as it does inline
+        if "batch_norm" in name and named.get("training") and pools and lead.cut.axis != 1:
             self._stop("BatchNorm mixes rows")
         if any(tag.batch is not batch for tag in by_id.values()):
             self._stop(f"{name} meets rows with other rows")

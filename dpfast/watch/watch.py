@@ -32,7 +32,7 @@ from .scripted import computes_with_sizes
 from .stop import Abort, Stop
 from .tags import Batch, Entry, Own, Partial, Rows, Tainted, storage_of
 from .vetted import mark_packed
-from .watched import Watched
+from .watched import Subtree, Watched
 
 
 class Watch:
@@ -53,6 +53,7 @@ class Watch:
         self._snapshot, self._replica, self._plan, self._image = snapshot, replica, plan, image
         batch = Batch((*dict.fromkeys(shard.size for shard in plan.shards), plan.rows))
         self.seen = Watched(batch, replica.tensors, snapshot.bounds.parameters, journal, replica.lane.device)
+        self.seen.is_subtree = type(snapshot.root) is Subtree
         self.functions = Functions(self.seen, agreement, trail, pools_batchnorm)
         self._operators = Operators(self.seen)
         self._frames = Frames(self.seen, image, loosen)
@@ -154,6 +155,8 @@ class Watch:
             if type(own) is int and replica.is_copy(own):
                 return "the id of a submodule or a weight"
             if issubclass(type(own), Tensor):
+                if self.seen.is_subtree and id(storage_of(own)) in self.seen.arguments:
+                    return "an argument"
                 if tags.of(own) is not None:
                     return "what it has computed from the rows"
                 if issubclass(type(own), nn.Parameter) and not self._is_old(own):
@@ -209,6 +212,10 @@ class Watch:
     def record(self, proof: Proof, layout: Layout | None) -> None:
         seen, tensors = self.seen, self._snapshot.tensors
         meetings = {} if seen.is_exempt else {site: how for site, how in self.functions.meetings.items() if how}
+        if seen.is_subtree and (seen.is_distorted or seen.has_kernels or seen.has_scripts):
+            raise Stop("forward runs code that the watch cannot follow")
+        if seen.is_subtree and (seen.rebound or any(at < self._snapshot.bounds.parameters for at in seen.written)):
+            raise Stop("forward writes to a weight")
         if meetings and seen.is_distorted:
             raise Stop("compiled code has a branch that depends on the batch, or one random draw for all of it")
         if "cuda" in meetings.values() and len({_kind_of(lane.device) for lane in self._plan.lanes}) > 1:

@@ -22,6 +22,33 @@ from .stop import Abort, Doubt, Stop, user_line
 from .tags import Batch, Own, Rows, Tags, storage_of
 
 
+class Progress:
+    """The place of the module that a `Subtree` is running, or None. All its replicas share it."""
+
+    at: int | None = None
+
+
+class Subtree(nn.Module):
+    """Submodules that a call which runs once would give to replicas. They lose nothing inline, so any doubt stops.
+
+    They are neighbours in an `nn.Sequential`, or else one module whose `__call__` is under way.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], are_neighbours: bool) -> None:
+        super().__init__()
+        self.members, self.are_neighbours, self.progress = nn.ModuleList(modules), are_neighbours, Progress()
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.are_neighbours:
+            return self.members[0].forward(*args, **kwargs)
+        (value,) = args
+        for at, member in enumerate(self.members):
+            self.progress.at = at
+            value = member(value)
+        self.progress.at = None
+        return value
+
+
 class Watched:
     """One forward under the watch. `state` has the lane's weights, buffers and tensor attributes."""
 
@@ -38,6 +65,7 @@ class Watched:
         self.stopped: Stop | None = None
         self.doubted: Stop | None = None
         self.is_exempt = False  # forward was written for replicas
+        self.is_subtree = False
         self.is_exact = False  # BatchNorm must see all rows, since these are not the rows that the user meant
         self.is_alone = len(set(batch.sizes)) == 1  # this shard is the whole batch
         self.has_items = False
@@ -83,9 +111,13 @@ class Watched:
             self.doubted = Stop(reason + user_line(self.base))
 
     def beyond_ops(self, deed: str) -> None:
+        if self.is_subtree:
+            self.stop(f"forward {deed}")
         self.needs_python = self.needs_python or f"forward {deed}{user_line(self.base)}"
 
     def exempt(self) -> None:
+        if self.is_subtree:
+            self.stop("forward was written for replicas")
         self.is_exempt = True
 
     def read(self, pool: Pool) -> None:
@@ -105,6 +137,11 @@ class Watched:
                 has_rows = tensor.ndim and self.batch.rows and len(tensor) % self.batch.rows == 0
                 self.tags.mark(tensor, Rows(Cut(0), self.batch) if has_rows else Own())
         memory.is_blank = False
+
+    def has(self, tensor: Tensor) -> bool:
+        """Whether it is the lane's own: new, an argument, or the module's."""
+        key = id(storage_of(tensor))
+        return key in self._storages or key in self.arguments or self.journal.is_new(tensor)
 
     def note_function(self, tensor: Tensor) -> None:
         """Keep what a probe needs, if one of the user's autograd Functions has made this tensor."""

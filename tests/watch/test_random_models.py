@@ -1,5 +1,7 @@
 """Models that are put together at random equal one device, with default options."""
 
+import functools
+import itertools
 import random
 
 import pytest
@@ -10,8 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.oracle import randn
-from tests.watch.trials import Box, build, compare, table
+from tests.oracle import HOME, Function, randn
+from tests.watch.trials import Box, build, compare, offers, table
 
 # Each takes the module and a tensor of [rows, 4, 5], and gives one of that shape.
 BY_ROW = {
@@ -105,6 +107,45 @@ def check(blocks, end, batches, lanes):
         assert not report.ran_once or 1 in report.rows
 
 
+def check_nested(groups, end, batches, lanes):
+    """Each block is a module with state of its own. A group is an `nn.Sequential`, or a module that calls its own."""
+
+    def block(name, clock, start):
+        def forward(net, h):
+            return PARTS[name](net, h) if CLOCKS[clock](net, net.epoch, start) else net.mix(h)
+
+        return build(forward, mix=nn.Linear(5, 5), gru=nn.GRU(5, 5, batch_first=True), **STATE)
+
+    def residual(net, h):
+        return functools.reduce(lambda own, layer: own + layer(own), net.blocks, h)
+
+    def group(is_sequence, blocks):
+        layers = nn.Sequential(*itertools.starmap(block, blocks))
+        return layers if is_sequence else Function(residual, blocks=layers)
+
+    def forward(net, x):
+        h = net.lin(x)
+        return ENDS[end](net.body(h - h.mean(0)))
+
+    def before(net, call):
+        for module in net.modules():
+            if hasattr(module, "clock"):
+                advance(module, call)
+
+    def make():
+        return build(forward, body=nn.Sequential(*itertools.starmap(group, groups)))
+
+    with offers() as ran:
+        compare(make, lambda call: (randn(batches[call], 4, 3),), len(batches), before, lanes=lanes)
+    assert ran or max(batches) == 1 or HOME.type != "cuda"
+
+
+nested_models = given(
+    st.lists(st.tuples(st.booleans(), blocks.map(lambda own: own[:3])), min_size=1, max_size=2),
+    st.sampled_from(list(ENDS)),
+    batches,
+    st.sampled_from([4, 3, 2]),
+)
 pytestmark = pytest.mark.filterwarnings("ignore:.* idle. the batch has")
 
 
@@ -112,6 +153,19 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* idle. the batch has")
 @models
 def test_a_random_model_equals_one_device(blocks, end, batches, lanes):
     check(blocks, end, batches, lanes)
+
+
+@settings(max_examples=5)
+@nested_models
+def test_a_random_model_with_clean_subtrees_equals_one_device(groups, end, batches, lanes):
+    check_nested(groups, end, batches, lanes)
+
+
+@pytest.mark.long
+@settings(max_examples=50)
+@nested_models
+def test_many_random_models_with_clean_subtrees_equal_one_device(groups, end, batches, lanes):
+    check_nested(groups, end, batches, lanes)
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """Trains a small model for a few steps, bare and wrapped, and compares all that the calls give and leave behind."""
 
+import contextlib
 import copy
 import numbers
 import random
@@ -7,10 +8,13 @@ import re
 import types
 
 import numpy as np
+import pytest
 import torch
 from torch import Tensor, nn
 from torch.testing import assert_close
 
+from dpfast.call.subtrees import CleanSubtrees
+from dpfast.once import subtrees
 from tests.oracle import EXACT, HOME, Function, randn, wrap
 
 Box = types.SimpleNamespace
@@ -138,6 +142,22 @@ def compare(make, args, calls=2, before=None, reduce=torch.mean, lanes=4, **opti
     report = model.report()
     assert [finding for finding in map(str, report.findings) if " alone" in finding] == []
     return report
+
+
+@contextlib.contextmanager
+def offers():
+    """Within it, even one layer is offered to replicas. It lists how many parameters each has that they have run."""
+    ran, offer = [], CleanSubtrees.offer
+
+    def noting(self, request, record, host, modules, *rest):
+        if type(result := offer(self, request, record, host, modules, *rest)) is not subtrees.Refusal:
+            ran.append(len(list(nn.ModuleList(modules).parameters())))
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(subtrees, "LEAST_WEIGHTS", 1)
+        patch.setattr(CleanSubtrees, "offer", noting)
+        yield ran
 
 
 def like_one_device(once=None, args=None, calls=2, setup=None, before=None, reduce=torch.mean, options=None, **state):

@@ -42,7 +42,8 @@ def listen(listener: Listener) -> bool:
     if not _listening.works():
         return False
     with _wrapping:
-        _wrap_all()
+        if not _listeners:
+            _wrap_all()
         _listeners.add(weakref.ref(listener, _listeners.discard))
     return True
 

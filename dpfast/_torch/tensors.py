@@ -71,7 +71,11 @@ def _views_are_counted() -> bool:
 
 
 @splitting.uses(
-    "torch._C._storage_Use_Count", "torch.UntypedStorage._cdata", "torch._C._DisableFuncTorch", probe=_views_are_counted
+    "torch._C._storage_Use_Count",
+    "torch.UntypedStorage._cdata",
+    "torch._C._DisableFuncTorch",
+    "torch._C._DisableTorchDispatch",
+    probe=_views_are_counted,
 )
 def storage_users(*storages: torch.UntypedStorage) -> int:
     """Only compare it with an earlier answer: if it is greater, someone else may be using the memory."""

@@ -32,7 +32,7 @@ _PLACES = {  # by the start of a module's name, the most telling first
     "backward": ("torch.autograd",),
 }
 _LOSS_COPIES = 3  # of an output: itself, what the loss makes of it, and a gradient
-_WORTH = 0.1  # of what the process holds: a cure that frees less is none
+_WORTH = 0.1  # of what the process holds: advice that frees less is none
 _SCRATCH = 1 / 3  # of the weights and gradients: workspaces and sums on their way take as much, whatever the rows
 _CRAMPED = 0.75  # of the room that the wrapper's GPUs have on average
 
@@ -105,7 +105,7 @@ def diagnose(error: BaseException, wrappers: Iterable[Any]) -> None:
     if card.device == history.options.output_device and history.last and place != "the optimizer's step":
         gathered = min(history.last.gathered_bytes, card.activations)
         card.joined, card.activations = card.joined + gathered, card.activations - gathered
-    annotate(error, f"{_OPENING}{card.device} ran out of memory in {place}. {card} {_cure(card, history, place)}")
+    annotate(error, f"{_OPENING}{card.device} ran out of memory in {place}. {card} {_suggest(card, history, place)}")
 
 
 def optimizer_bytes(device: torch.device) -> int:
@@ -145,7 +145,7 @@ def _measure(device: torch.device, message: str) -> _Card:
     return card
 
 
-def _cure(card: _Card, history: History, place: str) -> str:
+def _suggest(card: _Card, history: History, place: str) -> str:
     options = history.options
     devices, is_step = set(options.devices), place == "the optimizer's step"
     may_spread = len(devices) > 1 and not card.is_spread
@@ -166,15 +166,15 @@ def _cure(card: _Card, history: History, place: str) -> str:
         balance = _pass("balance", "memory")
         return f"The other GPUs have more room, so give this one fewer rows: {balance}. Failing that, set micro_batch."
     of_loss = 0 if place == "forward" else min(by_rows, (_LOSS_COPIES - 1) * card.joined + card.wanted)
-    cures = [
+    fixes = [
         (card.state * may_spread * (1 - 1 / len(devices)), spread),
         (card.joined and card.joined + of_loss, _for_outputs(history)),
         (by_rows - (of_loss if card.joined else 0), _for_activations(history)),
     ]
-    freed, cure = max(cures, key=lambda entry: entry[0])
+    freed, fix = max(fixes, key=lambda entry: entry[0])
     if freed < _WORTH * (card.total - card.foreign):
-        cure = "No option helps, since each GPU holds all weights and their gradients. Freeze layers, or use 16 bits."
-    return f"{cure} The next call gives this device fewer rows." if options.balance == "memory" else cure
+        fix = "No option helps, since each GPU holds all weights and their gradients. Freeze layers, or use 16 bits."
+    return f"{fix} The next call gives this device fewer rows." if options.balance == "memory" else fix
 
 
 def _for_outputs(history: History) -> str:
@@ -193,11 +193,11 @@ def _for_activations(history: History) -> str:
     rows = max((shard.size for shard in shards), default=1) // 2
     if options.micro_batch == 1 or (options.micro_batch == "auto" and not rows):
         return "Running fewer rows at a time does not help. Use smaller inputs, autocast or a smaller batch."
-    cure = f"Run fewer rows at a time: {_pass('micro_batch', rows if options.micro_batch == 'auto' else 'auto')}"
+    fix = f"Run fewer rows at a time: {_pass('micro_batch', rows if options.micro_batch == 'auto' else 'auto')}"
     if conflicts := [name for name in ("graphs", "sync_batchnorm", "whole_batch") if getattr(options, name)]:
-        cure += f", in place of {listing(conflicts)}"
+        fix += f", in place of {listing(conflicts)}"
     normalises = any(isinstance(own, _torch.BatchNorm) and own.training for own in _live(nn.Module)[0])
-    return f"{cure}.{' BatchNorm then takes its statistics from those rows.' * normalises}"
+    return f"{fix}.{' BatchNorm then takes its statistics from those rows.' * normalises}"
 
 
 def _pass(name: str, value: str | int) -> str:

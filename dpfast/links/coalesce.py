@@ -145,12 +145,7 @@ def _plan_move(
     return plan.build(moves, ends_on)
 
 
-_moves = Planned(_plan_move, capacity=1024)  # one for each shape that a call which runs once pools
-_started_moves = Planned(_plan_move, capacity=1024)  # two for each round of an optimizer's step
-
-
-@Planned
-def _splits(
+def _plan_split(
     route: Route, metadata: Metadata, pinned: Sequence[int], splits: Sequence[_Pieces]
 ) -> tuple[Builder, CopyPlan]:
     plan = CopyPlan(route, metadata, pinned)
@@ -167,8 +162,7 @@ def _splits(
     return plan.build(moves)
 
 
-@Planned
-def _joins(
+def _plan_join(
     route: Route,
     metadata: Metadata,
     pinned: Sequence[int],
@@ -196,3 +190,10 @@ def _joined(specs: Sequence[Spec], dim: int) -> Spec:
     shape = (*shape[:dim], sum(spec.shape[dim] for spec in specs), *shape[dim + 1 :])
     layout = cat_format([spec.empty(torch.device("meta")) for spec in specs])
     return Spec(dtype, shape, torch.empty(shape, device="meta", memory_format=layout).stride())
+
+
+# A plan takes several times as long to make as to run.
+_moves = Planned(_plan_move, capacity=1024)  # one for each shape that a call which runs once pools
+_started_moves = Planned(_plan_move, capacity=1024)  # two for each round of an optimizer's step
+_splits = Planned(_plan_split, capacity=512)  # one for each length that batches are padded to
+_joins = Planned(_plan_join, capacity=512)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +19,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Spec(NamedTuple):
-    """A tensor's metadata, without its device."""
+    """A tensor's metadata, without its device. A plan asks the same of each lane's piece, so answers are cached."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -29,11 +30,13 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    @functools.lru_cache(256)  # noqa: B019
     def extent(self) -> int:
         """The bytes from its first element to the end of its last."""
         steps = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (steps + 1) * self.dtype.itemsize if all(self.shape) else 0
 
+    @functools.lru_cache(256)  # noqa: B019
     def dense(self) -> Spec:
         """Without gaps, in its own order of axes, so that channels_last survives a copy."""
         strides, run = [0] * len(self.shape), 1

@@ -121,9 +121,9 @@ def _compile(schedule: Schedule, extension: ModuleType) -> Any:
                 native.send(queue, at(target), at(source), source.nbytes)
             case Copy(targets, sources):
                 places = ([at(region) for region in side] for side in (targets, sources))
-                forms = [region.spec.dtype.itemsize for region in targets], [region.spec.shape for region in targets]
+                sizes = [region.spec.dtype.itemsize for region in targets], [region.spec.shape for region in targets]
                 strides = ([region.spec.strides for region in side] for side in (targets, sources))
-                native.copy(queue, *places, *forms, *strides, blocks)
+                native.copy(queue, *places, *sizes, *strides, blocks)
             case Pack(flat, pieces, offsets, unpack):
                 lengths = [piece.nbytes for piece in pieces]
                 native.pack(queue, at(flat), flat.nbytes, list(map(at, pieces)), lengths, offsets, unpack, blocks)

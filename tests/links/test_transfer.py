@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import dpfast
 from dpfast import links
 from dpfast.links import streams
+from dpfast.links.flat_layout import runs
 from dpfast.links.transfer import Split, gather_many, scatter_many
 from tests import vgpu
 from tests.machine import lanes
@@ -70,6 +71,13 @@ def test_both_are_twice_differentiable(source):
     x = torch.randn(2, 4, dtype=torch.float64, device=source, requires_grad=True)
     assert torch.autograd.gradcheck(through, x)
     assert torch.autograd.gradgradcheck(through, x)
+
+
+def test_runs_fill_up_to_a_limit_that_may_grow():
+    sizes = [1, 2, 9, 0, 2, 2, 1]
+    assert list(runs(sizes, int, 4)) == [[1, 2], [9], [0, 2, 2], [1]]
+    assert list(runs(sizes, int, 1, lambda size: 2 * size)) == [[1], [2], [9], [0, 2, 2, 1]]
+    assert list(runs([], int, 4)) == []
 
 
 def test_conjugates_scalars_and_mixed_dtypes():

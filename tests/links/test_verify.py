@@ -30,7 +30,7 @@ def ranges_in(draw, size):
 def test_only_the_ranges_are_compared_and_repaired(backend, sizes, holders, peer_access, data):
     route, originals = Route(peer_access), [random_bytes(size, lanes(1)[0]) for size in sizes]
     ranges = tuple(data.draw(ranges_in(size)) for size in sizes)
-    sets, wrong, mended = [], [], []
+    sets, wrong, repaired = [], [], []
     for holder in holders:
         copies, flips = [own.to(holder, copy=True) for own in originals], [data.draw(ranges_in(n)) for n in sizes]
         for own, (start, stop) in zip(copies, flips, strict=True):
@@ -39,15 +39,15 @@ def test_only_the_ranges_are_compared_and_repaired(backend, sizes, holders, peer
         wrong.append(
             [i for i, (a, b) in enumerate(zip(flips, ranges, strict=True)) if max(a[0], b[0]) < min(a[1], b[1])]
         )
-        mended.append([own.to("cpu", copy=True) for own in copies])
-        for own, original, (start, stop) in zip(mended[-1], originals, ranges, strict=True):
+        repaired.append([own.to("cpu", copy=True) for own in copies])
+        for own, original, (start, stop) in zip(repaired[-1], originals, ranges, strict=True):
             own[start:stop] = original[start:stop]
     assert find_stale(sets, route) == wrong
     if can_repair(sets, route):
         repair(sets, route)
         for original in originals:
             original.zero_()
-        torch.testing.assert_close([copy_set.copies for copy_set in sets], mended, check_device=False)
+        torch.testing.assert_close([copy_set.copies for copy_set in sets], repaired, check_device=False)
 
 
 @pytest.mark.virtual

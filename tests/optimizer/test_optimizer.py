@@ -12,6 +12,7 @@ import dpfast
 from dpfast import optimizer as sharding
 from dpfast.links import probe
 from dpfast.optimizer import ShardedOptimizer
+from dpfast.optimizer_state import ShardedState, StateShard
 from tests import oracle, vgpu
 from tests.machine import lanes
 
@@ -230,6 +231,11 @@ def test_a_parameter_that_is_listed_twice_is_stepped_twice():
     for optimizer in optimizers:
         train(optimizer, range(3))
     assert_same(*optimizers)
+
+
+@pytest.mark.parametrize("name", ["optimizer\n_Shard", "optimizer_state\nShard", "optimizer_state\nShardedState"])
+def test_the_classes_that_older_pickles_name_are_found(name):
+    assert pickle.loads(f"cdpfast.{name}\n.".encode()) in (StateShard, ShardedState)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])

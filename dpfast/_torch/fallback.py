@@ -35,8 +35,6 @@ class Need(NamedTuple):
 class Feature:
     """Something that dpfast does with private APIs. `without` is a clause that says what users get in its place."""
 
-    expected = True
-
     def __init__(self, name: str, *apis: str, without: str, probe: Callable[[], object] | None = None) -> None:
         self.name, self.without, self.warned = name, without, False
         self.needs: list[Need] = []

@@ -56,20 +56,20 @@ def launches(lanes: list[torch.device], rounds: int) -> dict[str, Any]:
     """Each thread repeats a finished tape of tiny kernels, so no Python and no other thread sets its pace."""
     import torch
 
-    from dpfast.follow import Ending, Tape
+    from dpfast.follow import Ending, Seat, Tape
 
     tensors, tape = [torch.zeros(1, device=device) for device in lanes], Tape()
-    tape.open()
     try:
-        tape.lead(tensors[:1], lanes[0])
+        tape.open([], [], [], [])
+        tape.lead(tensors[:1], [], lanes[0])
         for _ in range(_LAUNCHES):
             tensors[0].add_(1)
-        path, _ = tape.finish([])
+        tape.finish([])
 
         def follow(own: torch.Tensor) -> None:
-            with torch.cuda.device(own.device):
-                if tape.follow([own], own.device, [], [], [], [path])[0] is not Ending.TRUSTED:
-                    raise RuntimeError("A thread could not follow the tape.")
+            seat = Seat([own], [], own.device, torch.cuda.current_stream(own.device).stream_id)
+            if tape.follow(seat)[0] != Ending.UNTRIED:
+                raise RuntimeError("A thread could not follow the tape.")
 
         with ThreadPoolExecutor(len(lanes)) as pool:
             sample = functools.partial(timing.seconds, lambda: list(pool.map(follow, tensors)), lanes)

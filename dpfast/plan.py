@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -122,9 +123,9 @@ def cut_by_cost(costs: Sequence[float], weights: Sequence[float]) -> tuple[int, 
         for weight in weights:
             stop = start
             if weight:
-                loads = _Loads(totals, totals[start], weight)
-                stop = bisect.bisect_right(loads, limit, start, len(totals)) - 1
-                heaviest = max(heaviest, loads[stop])
+                load = functools.partial(_load, totals[start], weight)
+                stop = bisect.bisect_right(totals, limit, start, key=load) - 1
+                heaviest = max(heaviest, load(totals[stop]))
             sizes.append(stop - start)
             start = stop
         return (tuple(sizes), heaviest) if start == len(costs) else None
@@ -138,14 +139,5 @@ def cut_by_cost(costs: Sequence[float], weights: Sequence[float]) -> tuple[int, 
     return best[0]
 
 
-class _Loads:
-    """A lane's load if it stopped at each row, for bisection."""
-
-    def __init__(self, totals: list[float], before: float, weight: float) -> None:
-        self._totals, self._before, self._weight = totals, before, weight
-
-    def __len__(self) -> int:
-        return len(self._totals)
-
-    def __getitem__(self, stop: int) -> float:
-        return (self._totals[stop] - self._before) / self._weight
+def _load(before: float, weight: float, total: float) -> float:
+    return (total - before) / weight

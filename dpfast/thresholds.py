@@ -9,6 +9,15 @@ KIB, MIB = 1 << 10, 1 << 20
 COALESCED_BYTES = 256 * KIB  # below this, starting a copy costs about as much as its bytes do
 SERIAL_BYTES = 256 * KIB  # below this, dispatching a CPU copy costs more than torch's threads save
 PINNED_BYTES = 32 * MIB  # the ring of each GPU that has no peer access
+# Torch's host allocator would round each large shard up to a power of two, and keep those of three calls for good.
+MOST_STAGED_BYTES = 2 * PINNED_BYTES  # larger uploads pass through a ring
+# By whether the extension issues the copies, and the chain has over four GPUs: a chunk, and one of a lone large weight.
+CHUNK_BYTES = {
+    (True, False): (6 * MIB, 4 * MIB),
+    (True, True): (32 * MIB, 16 * MIB),
+    (False, False): (32 * MIB, 16 * MIB),
+    (False, True): (64 * MIB, 64 * MIB),
+}
 LONE_BYTES = 64 * MIB  # more than a bucket holds, so a message this large is one tensor
 UNPACED_BYTES = MIB  # uploads this small in all share a segment of the allocator, and cost no memory
 WINDOW_BYTES = 4 * MIB  # torch's sums and fingerprints work through windows this large, which bounds their temporaries

@@ -35,7 +35,7 @@ def watches(model: Any) -> int:
 
 def scatter(tensors: Sequence[Tensor], devices: Sequence[torch.device], sizes: Sequence[int]) -> object:
     """As a wrapper scatters its arguments. The public function takes one tensor."""
-    return transfer.scatter_many([transfer.Cut(tensor, 0, sizes) for tensor in tensors], devices, _ROUTE)
+    return transfer.scatter_many([transfer.Split(tensor, 0, sizes) for tensor in tensors], devices, _ROUTE)
 
 
 def gather(groups: Sequence[Sequence[Tensor]], device: torch.device) -> object:

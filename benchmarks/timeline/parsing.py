@@ -17,6 +17,9 @@ from .kernels import work_of
 from .scopes import MODEL, Scope
 from .steps import NEXT_NODE, thread_names
 
+# Nodes whose outputs are on the CPU, which autograd runs on the thread that called backward. A line does not show that.
+_ON_THE_CPU = ("_StartBackward",)
+
 
 @dataclasses.dataclass
 class _Thread:
@@ -60,7 +63,8 @@ def parse(lines: Sequence[Line], earlier_events: Mapping[int, tuple[int, int]]) 
             case "call", name, _ if name.startswith(NEXT_NODE):
                 node = next((x for x in map(lines.__getitem__, range(at, len(lines))) if x.kind == "node"), line)
                 # The name of a C++ node has a number or a namespace.
-                thread.name, thread.in_cpp_node = f"autograd {node.device}", not name.endswith("Backward")
+                thread.in_cpp_node = not name.endswith("Backward")
+                thread.name = MAIN if name.endswith(_ON_THE_CPU) else f"autograd {node.device}"
             case "call", "dpfast_tape::announce", _:
                 thread.batches += 1
                 step.append(new("signal", event=-thread.batches, effort=Effort(taped=thread.taped or 0, wakes=1)))

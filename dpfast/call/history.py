@@ -70,8 +70,16 @@ class CallRecord:
         self.gathered_bytes = 0
         self.lane_error: Exception | None = None  # what replicas have raised, while the call is tried in other ways
         self.has_followed = False
+        self.was_watched = False
         self.obstacle: str | None = None  # to following
         self._closed_at = 0.0
+
+    @property
+    def way(self) -> str:
+        """How it ran on replicas, for the log."""
+        if self.was_watched or self.has_followed:
+            return "watched" if self.was_watched else "followed"
+        return f"on replicas, since {self.obstacle}" if self.obstacle else "on replicas"
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:

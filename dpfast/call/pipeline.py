@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,9 +17,10 @@ from ..findings import FindingLog
 from ..inputs import Arguments, Delivery, find_batch, row_costs, signature_of, with_rnn_axes
 from ..lanes import Modes
 from ..options import Options
-from ..plan import make_plan
+from ..plan import Plan, make_plan
 from ..replicas import ModuleSnapshot
 from ..replicas.bindings import Inert
+from ..replicas.snapshot import Outline
 from ..runners import Runners
 from ..tree import DEFAULT
 from ..watch import Doubt, Proof, Proofs, Stop
@@ -32,6 +34,7 @@ from .replicated import Replicated
 from .request import Request
 from .unreplicated import RefusedError, Unreplicated
 
+logger = logging.getLogger("dpfast")
 RECURSION = "forward calls the FastDataParallel that is running it. Call self, or a submodule."
 _under_way: contextvars.ContextVar[tuple[Pipeline, ...]] = contextvars.ContextVar("dpfast calls", default=())
 
@@ -52,6 +55,8 @@ class Pipeline:
         self._unreplicated = Unreplicated(self._weights, self._proofs.image, findings, self._replicated.schedule)
         self._fitter = Fitter(findings)
         self._inert: Inert = {}
+        self._outline: Outline | None = None  # of the last snapshot
+        self._token: int | None = None  # and of the module's image then
         self._one_call = forks.lock()
         self._awaits_recompute = False
 
@@ -78,9 +83,7 @@ class Pipeline:
         record = CallRecord(options.peer_access)
         with record.phase("plan"):
             options = with_rnn_axes(options, module, method, args[0] if args else kwargs.get("input"))
-            known = self.runners.graphs and self.runners.graphs.snapshot(module)
-            snapshot = known or ModuleSnapshot(module, options.home, self._inert)
-            self._inert = snapshot.binder.inert
+            snapshot = self._snapshot(module, options)
             request = self._request(snapshot, method, options, args, kwargs, is_turned=False)
         proof = None if options.legacy and not options.whole_batch else self._proof(request)
         output = self._on_replicas(request, proof, record)
@@ -99,6 +102,18 @@ class Pipeline:
         else:
             output = self._once(request, proof, stop, record)
         return output
+
+    def _snapshot(self, module: nn.Module, options: Options) -> ModuleSnapshot:
+        """After a call with followers, the image shows whether the module must be walked again."""
+        if known := self.runners.graphs and self.runners.graphs.snapshot(module):
+            return known
+        token = self._proofs.image.token(module) if self.last is not None and self.last.has_followed else None
+        is_same = self._outline is not None and self._outline.modules[0] is module and token == self._token
+        outline = self._outline if is_same else None
+        snapshot = ModuleSnapshot(module, options.home, self._inert, outline)
+        self._inert, self._token, snapshot.token = snapshot.binder.inert, token, token
+        self._outline = None if token is None else outline or snapshot.outline()
+        return snapshot
 
     def _request(
         self,
@@ -150,6 +165,7 @@ class Pipeline:
 
     def _once(self, request: Request, proof: Proof, stop: Stop, record: CallRecord) -> Any:
         lane_error, record.lane_error = record.lane_error, None
+        _ = request.snapshot.states  # before forward writes to the module itself
         may_refuse = lane_error is None and not request.options.whole_batch and len(request.plan.shards) > 1
         try:
             output = self._unreplicated.run(request, proof, stop, record, may_refuse)
@@ -185,7 +201,14 @@ class Pipeline:
             self._balance.observe(plan, loads, record.watches, record.gathered_bytes)
         self._objects = (len(plan.shards) + 1) * (8 * len(snapshot.modules) + 2 * len(snapshot.tensors))
         self.last = record
+        if logger.isEnabledFor(logging.DEBUG):
+            how = f"ran once, since {ran_once}" if ran_once else record.way
+            logger.debug("%s.%s: rows %s, %s", type(snapshot.root).__name__, request.method, _rows_of(plan), how)
         self._history.add(record, snapshot.root, self.runners.graphs, ran_once, self._unreplicated.joins)
+
+
+def _rows_of(plan: Plan) -> str:
+    return ", ".join(f"{lane.size} on {lane.device}" for lane in plan.lanes)
 
 
 def _is_about_shards(error: BaseException, stop: Stop) -> bool:

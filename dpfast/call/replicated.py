@@ -1,27 +1,28 @@
-"""One try at a call on replicas: scatter, weights, forward, gather.
-
-One call's work inside the lanes: the runner's, timed and measured.
-"""
+"""A call on replicas: scatter, weights, forward, gather. It is tried anew until it is proven, or must run once."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
+
+import torch
 
 from .. import _torch, plan
 from ..errors import free_frames
 from ..findings import FindingLog
-from ..inputs import Delivery, Shard, scatter_arguments
+from ..inputs import Delivery, Leaf, Shard, scatter_arguments
 from ..lanes import Failure, Job, LaneThreads
 from ..lanes.randomness import separate_streams
 from ..links import Route
 from ..outputs import CannotJoinError, OutputJoiner, ShardOutput, TensorJoiner
+from ..plan import Lane
 from ..pystate.image import Image
 from ..replicas import ReplicaKeeper, state
 from ..runners import EagerRunner, Runners, Task
 from ..watch import Agreement, Guard, Proof, Stop, Unproven
+from ..watch.guard import Level
 from ..weights import LaneWeights, Weights
 from . import failures
 from .balance import Balance
@@ -31,6 +32,7 @@ from .history import CallRecord, Stopwatch, profiled
 from .request import Request
 
 _MAX_TRIES = 8  # in one call
+_UNTIMED: Any = contextlib.nullcontext()
 
 
 class Replicated:
@@ -81,13 +83,15 @@ class Replicated:
         task = gauged(Task(snapshot, request.method, arguments, plan, route, guard))
         runner = self._runners.choose(task, request.modes, request.options)
         with record.phase("scatter"):
-            shards = self._scatter(request, route)
+            shards = self._scatter(request, guard, route)
         with record.phase("weights"):
-            weights = self._weights.prepare(snapshot, plan.lanes, route, record.gradients_arrived)
+            weights = self._weights.prepare(
+                snapshot, plan.lanes, route, record.gradients_arrived, runner.opens_arrivals
+            )
         with record.phase("forward"):
             keeper = ReplicaKeeper(runner.replicas) if snapshot.binder.cyclic else None
             jobs = LaneJobs(runner, self._balance, weights, shards)
-            with runner.serving():
+            with runner.serving(weights):
                 results = self._run_lanes(request, runner, jobs)
         with record.phase("gather"):
             keep = self._writes(request, guard, runner, weights, record)
@@ -96,6 +100,7 @@ class Replicated:
         keep()
         runner.finish()
         record.has_followed, record.obstacle = runner.has_followed, runner.obstacle
+        record.was_watched = guard.has_watched
         self._weights.watch(tensors.joined)
         record.close(plan, jobs.watches, tensors.gathered_bytes)
         if keeper is not None:
@@ -105,14 +110,22 @@ class Replicated:
                 replicas.clear()
         return output
 
-    def _scatter(self, request: Request, route: Route) -> list[Shard]:
-        return scatter_arguments(request.arguments, request.plan, route)
+    def _scatter(self, request: Request, guard: Guard, route: Route) -> list[Shard]:
+        """A try that may be undone needs copies, since a kernel with raw pointers can write to its rows unseen."""
+        options, proof = request.options, guard.proof
+        is_known = guard.level is Level.NONE and not (guard.is_exempt or options.graphs or options.micro_batch)
+        may_view = is_known and proof is not None and not proof.needs_python
+        return scatter_arguments(request.arguments, request.plan, route, may_view)
 
     def _run_lanes(self, request: Request, runner: EagerRunner, jobs: LaneJobs) -> list[ShardOutput]:
         options, modes, plan = request.options, request.modes, request.plan
         budget = _torch.compile_budget(len(plan.lanes)) if request.snapshot.compiled else contextlib.nullcontext()
         with modes.around_lanes(), separate_streams(() if options.legacy else options.devices) as was_seeded, budget:
+            for watch in jobs.followers:
+                watch.__enter__()
             outcome = self.schedule.run(jobs.jobs, modes, runner.in_turn, runner.barrier)
+            for watch in jobs.followers:
+                watch.__exit__()
             guard = runner.task.guard
             if guard.can_undo and not guard.is_exempt and len(plan.shards) > 1 and was_seeded():
                 raise Stop("forward seeds a generator")  # in a branch that makes no torch call, and so no new path
@@ -120,7 +133,8 @@ class Replicated:
             if not isinstance(outcome.error, (Stop, Unproven)):
                 failures.explain_failure(outcome, request.snapshot, request.arguments, plan, options)
             raise outcome.error
-        return [result for results in outcome for result in results]
+        pairs = zip(plan.lanes, outcome, strict=True)
+        return [result for lane, results in pairs for result in results or runner.followed(lane)]
 
     def _join(
         self, request: Request, guard: Guard, results: list[ShardOutput], record: CallRecord
@@ -128,6 +142,7 @@ class Replicated:
         arguments = request.arguments
         layout = None if guard.proof is None or len(results) < 2 else guard.proof.layout
         packed = [leaf.value for leaf in arguments.of(Delivery.PACKED)]
+        results[0].borrowed = functools.partial(_with_arguments, results[0].borrowed, arguments.of(Delivery.CUT))
         tensors = TensorJoiner(results, request.joining, record.route, self._findings, layout)
         joiner = OutputJoiner(tensors, packed, arguments.has_items, len(results) == 1 and not guard.is_exempt)
         return joiner.join([cache.source for cache in arguments.caches]), tensors
@@ -153,6 +168,12 @@ def _stop_for(error: Exception) -> Stop:
     if isinstance(error, CannotJoinError):
         return Stop(str(error))
     return Stop(f"on replicas it raises {type(error).__name__}{failures.line_of(error)}")
+
+
+def _with_arguments(borrowed: Callable[[], Collection[int]], cut: Iterable[Leaf]) -> set[int]:
+    """The first shard's rows may be a view of the caller's tensor, which an output must not keep."""
+    plain = (leaf.value for leaf in cut if type(leaf.value) is torch.Tensor and _torch.is_strided(leaf.value))
+    return {*borrowed(), *map(_torch.storage_id, plain)}
 
 
 def _keep(
@@ -186,32 +207,42 @@ def _places(request: Request, ids: set[int]) -> set[int]:
 
 
 class LaneJobs:
-    """One job and one stopwatch for each lane that runs."""
+    """One job and one stopwatch for each lane that runs. The caller times the `followers`, which run no Python."""
 
     def __init__(
         self, runner: EagerRunner, balance: Balance, weights: Sequence[LaneWeights], shards: Sequence[Shard]
     ) -> None:
         self.watches = [Stopwatch(own.lane) for own in weights]
-        self.jobs = []
+        self.jobs: list[Job] = []
+        self.followers: list[Stopwatch] = []
+        by_lane: dict[int, list[Shard]] = {own.lane.index: [] for own in weights}
+        for shard in shards:
+            by_lane[shard.lane.index].append(shard)
         for seat, (own, watch) in enumerate(zip(weights, self.watches, strict=True)):
-            mine = [shard for shard in shards if shard.lane.index == own.lane.index]
-            self.jobs.append(Job(own.lane, functools.partial(_run, runner, balance, own, mine, watch, seat)))
+            mine, timed = by_lane[own.lane.index], watch
+            if (follow := runner.follower(own, mine[0])) is not None:
+                self.followers.append(watch)
+                follow, timed = functools.partial(_follow, follow, runner, balance, own.lane, seat), _UNTIMED
+            self.jobs.append(Job(own.lane, functools.partial(_run, runner, balance, own, mine, timed, seat), follow))
+
+
+def _follow(follow: Callable[[], bool], runner: EagerRunner, balance: Balance, lane: Lane, seat: int) -> bool:
+    is_over = True
+    try:
+        with balance.measuring(lane):
+            is_over = follow()
+    finally:
+        if is_over:
+            runner.task.guard.pass_turn(seat)
+    return is_over
 
 
 def _run(
     runner: EagerRunner, balance: Balance, weights: LaneWeights, shards: list[Shard], watch: Stopwatch, seat: int
 ) -> list[ShardOutput]:
     lane = weights.lane
-    turn = contextlib.nullcontext() if runner.barrier else runner.task.guard.turn(seat)  # a barrier has its own turns
-    with contextlib.ExitStack() as stack:
-        if not (is_early := runner.begins_early(lane)):
-            stack.enter_context(turn)
-        if not seat:
-            weights.arrivals.depart()
+    with contextlib.nullcontext() if runner.barrier else runner.task.guard.turn(seat):  # a barrier has its own turns
+        if not seat and runner.opens_arrivals:
+            weights.arrivals.broadcast.start()
         with plan.inside(lane), profiled(f"dpfast lane {lane.index}"), balance.measuring(lane), watch:
-            if is_early:
-                try:
-                    runner.begin(weights, shards)
-                finally:
-                    stack.enter_context(turn)  # the next lane may wait for its end
             return runner.run(weights, shards)

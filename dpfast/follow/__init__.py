@@ -1,6 +1,6 @@
-"""Followers: the first lane runs the model's Python, and the others repeat its ops from C++, without the GIL."""
+"""What is built against the installed torch: lanes that repeat the first one's ops, and pack gradients, in C++."""
 
 from . import binary
-from .tape import Ending, Tape
+from .tape import Ending, Seat, Tape
 
-__all__ = ["Ending", "Tape", "binary"]
+__all__ = ["Ending", "Seat", "Tape", "binary"]

@@ -35,7 +35,8 @@ class _State:
 def path() -> Path:
     """Processes with the same torch and the same source share it."""
     release = f"{torch.__version__} {torch.version.git_version} {platform.machine()}"
-    key = hashlib.sha256(release.encode() + (_HERE / "tape.cpp").read_bytes()).hexdigest()[:16]
+    sources = b"".join((_HERE / name).read_bytes() for name in ("tape.cpp", "packs.h"))
+    key = hashlib.sha256(release.encode() + sources).hexdigest()[:16]
     cache = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or os.path.expanduser("~/.cache/torch_extensions"), "dpfast")
     return cache / f"tape-{key}{'.dll' if os.name == 'nt' else '.so'}"
 
@@ -51,6 +52,11 @@ def lack(wait: bool = False) -> str | None:
             except (OSError, RuntimeError) as error:
                 _State.lack, _State.is_final = f"their binary cannot be had: {error}", True
     return _State.lack
+
+
+def is_ready() -> bool:
+    """Whether the binary is loaded and wanted. It starts nothing."""
+    return _State.lack is None and os.environ.get("DPFAST_FOLLOW") != "0"
 
 
 def has_failed() -> bool:

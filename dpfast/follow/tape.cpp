@@ -7,7 +7,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/util/hash.h>
 #include <torch/library.h>
 
@@ -17,10 +17,12 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "packs.h"
+
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-using Ints = std::vector<int64_t>;
+using dpfast::Ints;
+using dpfast::Tensors;
 
 constexpr auto kKey = c10::DispatchKey::TESTING_ONLY_GenericMode;  // torch does not use it, and it is above autocast
 constexpr int kWhole = -1;
@@ -28,7 +30,7 @@ constexpr int kWakeEvery = 16;            // ops. Waking the followers costs the
 constexpr size_t kMostHostBytes = 1 << 20;  // of a CPU operand, which the tape must copy
 
 // As `Ending` in tape.py.
-enum Outcome : int64_t { kTrusted, kUntried, kDiffers, kUnfinished };
+enum Ending : int64_t { kTrusted, kUntried, kDiffers, kUnfinished };
 
 struct Operand {
   int argument, member, slot;  // `member` is the position in a list, or kWhole
@@ -95,6 +97,8 @@ class Tape {
     return next;
   }
 
+  Ints written, trusted;  // the weights that forward writes to, and the paths on which a follower has matched Python
+  Tensors inboxes, tokens;
   Call head;
   c10::Device home = c10::kCPU;  // set before the first call is appended
   int64_t path = 0;              // and this before the last
@@ -152,10 +156,9 @@ class Writer;
 thread_local std::unique_ptr<Writer> writer;
 
 // Hangs on a result of the first lane, and dies with it.
-struct Tag : c10::BackendMeta {
+struct Tag : dpfast::Held {
   Tag(int64_t tape, int slot) : tape(tape), slot(slot) {}
   ~Tag() override;
-  c10::intrusive_ptr<c10::BackendMeta> clone(const c10::intrusive_ptr<c10::BackendMeta>&) const override { return {}; }
 
   const int64_t tape;
   const int slot;
@@ -165,10 +168,29 @@ struct Tag : c10::BackendMeta {
 // The first lane's side. The tape must keep none of its tensors alive.
 class Writer {
  public:
-  Writer(int64_t number, std::shared_ptr<Tape> tape, const Tensors& given)
-      : number(number), tape_(std::move(tape)), is_used_(given.size()), slots_(given.size()) {
-    for (size_t slot = 0; slot < given.size(); ++slot)
-      given_.try_emplace(given[slot].unsafeGetTensorImpl(), slot, given[slot].getIntrusivePtr());
+  // Where `attached` has another tensor than `given`, the ops get that one.
+  Writer(int64_t number, std::shared_ptr<Tape> tape, const Tensors& given, Tensors attached)
+      : number(number), attached(std::move(attached)), originals(given.begin(), given.begin() + this->attached.size()),
+        tape_(std::move(tape)), is_used_(given.size()), slots_(given.size()) {
+    for (const Tensors* tensors : {&given, &this->attached})
+      for (size_t slot = 0; slot < tensors->size(); ++slot)
+        given_.try_emplace((*tensors)[slot].unsafeGetTensorImpl(), slot, (*tensors)[slot].getIntrusivePtr());
+  }
+
+  // Replaces each weight in `value` by its entry in `weights`.
+  void substitute(c10::IValue& value, const Tensors& weights) const {
+    if (weights.empty()) return;
+    if (is_tensor_list(value)) {
+      auto list = value.toList().copy();
+      for (size_t i = 0; i < list.size(); ++i) {
+        c10::IValue member = list.get(i);
+        substitute(member, weights), list.set(i, std::move(member));
+      }
+      value = std::move(list);
+    } else if (value.isTensor()) {
+      const auto found = given_.find(value.unsafeToTensorImpl());
+      if (found != given_.end() && static_cast<size_t>(found->second.first) < weights.size()) value = weights[found->second.first];
+    }
   }
 
   std::unique_ptr<Call> before(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
@@ -224,6 +246,7 @@ class Writer {
   }
 
   const int64_t number;
+  const Tensors attached, originals;
   std::string fault;
   c10::SmallVector<int, 4> dead;
 
@@ -293,12 +316,15 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   c10::impl::ExcludeDispatchKeyGuard outermost_only(kKey);
   const size_t count = op.schema().arguments().size(), first = stack->size() - count;
   std::unique_ptr<Call> call = writer ? writer->before(op, torch::jit::last(*stack, count)) : nullptr;
+  for (size_t i = first; writer && i < first + count; ++i) writer->substitute((*stack)[i], writer->attached);
   try {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
   } catch (...) {
     if (call && writer) writer->fail("forward catches an op's error");
     throw;
   }
+  // `weight.contiguous() is weight` must hold as on one device.
+  for (size_t i = first; writer && i < stack->size(); ++i) writer->substitute((*stack)[i], writer->originals);
   if (call && writer) writer->after(std::move(call), torch::jit::last(*stack, stack->size() - first));
 }
 
@@ -327,12 +353,12 @@ class Follower {
     }
   }
 
-  Outcome follow(Tape& tape, const Ints& trusted, Tensors& outputs) {
+  Ending follow(Tape& tape, Tensors& outputs) {
     for (const Call* call = tape.after(tape.head); call; call = tape.after(*call)) {
       if (!prepare(*call) || (call->op && !run(*call, tape.home))) return kDiffers;
       if (call->op) continue;
       for (const Operand& output : call->operands) outputs.push_back(slots_[output.slot]);
-      return std::find(trusted.begin(), trusted.end(), tape.path) == trusted.end() ? kUntried : kTrusted;
+      return std::find(tape.trusted.begin(), tape.trusted.end(), tape.path) == tape.trusted.end() ? kUntried : kTrusted;
     }
     return kUnfinished;
   }
@@ -408,16 +434,22 @@ std::shared_ptr<Tape> tape_of(int64_t number) {
   return found == tapes.end() ? nullptr : found->second;
 }
 
-void open_tape(int64_t number) {
+void open_tape(int64_t number, Ints written, Ints trusted, Tensors inboxes, Tensors tokens) {
+  const auto tape = std::make_shared<Tape>();
+  tape->written = std::move(written), tape->trusted = std::move(trusted);
+  tape->inboxes = std::move(inboxes), tape->tokens = std::move(tokens);
   std::lock_guard lock(registering);
-  tapes[number] = std::make_shared<Tape>();
+  tapes[number] = tape;
 }
 
-void lead(int64_t number, Tensors given, c10::Device home) {
+// With `packed`, the weights are the user's own, and are attached here.
+void lead(int64_t number, Tensors weights, Tensors inputs, c10::Device home, Ints packed) {
   const std::shared_ptr<Tape> tape = tape_of(number);
   TORCH_CHECK(tape && !writer, "dpfast: a thread leads one open tape at a time.");
   tape->home = home;
-  writer = std::make_unique<Writer>(number, tape, given);
+  Tensors attached = packed.empty() ? Tensors() : dpfast::attach(weights, true, tape->inboxes, tape->tokens, packed);
+  weights.insert(weights.end(), inputs.begin(), inputs.end());
+  writer = std::make_unique<Writer>(number, tape, weights, std::move(attached));
   c10::impl::tls_set_dispatch_key_included(kKey, true);
 }
 
@@ -449,23 +481,34 @@ void drop(int64_t number) {
   tapes.erase(number);
 }
 
-// `arrivals` has, for each weight, its place in `events`, or -1. Unless the path is trusted, the writes are undone.
-std::tuple<int64_t, Tensors> follow(int64_t number, Tensors given, c10::Device device, Ints arrivals, Ints events,
-                                    Ints written, Ints trusted) {
+// It needs nothing of its thread: each call brings its modes. Unless the path is trusted, it leaves no trace.
+std::tuple<int64_t, Tensors> follow(int64_t number, Tensors weights, Tensors inputs, c10::Device device, int64_t stream,
+                                    Ints arrivals, Ints events, Ints packed) {
   const std::shared_ptr<Tape> tape = tape_of(number);
   if (!tape) return {kUnfinished, {}};
-  Follower follower(std::move(given), std::move(arrivals), std::move(events), device);
-  follower.save(written);
+  const c10::StreamGuard on_stream(c10::Stream::unpack3(stream, device.index(), device.type()));
+  weights = dpfast::attach(std::move(weights), false, tape->inboxes, tape->tokens, packed);
+  for (at::Tensor& weight : weights)  // a graph that saves one must show in the count of its storage
+    if (!weight.requires_grad()) weight = weight.variable_data();
+  weights.insert(weights.end(), inputs.begin(), inputs.end());
+  Follower follower(std::move(weights), std::move(arrivals), std::move(events), device);
+  follower.save(tape->written);
+  // A twin over the same state. A change to the default generator itself makes cuDNN's RNNs rebuild their dropout state.
+  at::Generator generator = at::globalContext().defaultGenerator(device).graphsafe_get_state();
+  const uint64_t offset = generator.get_offset();
   const at::ScalarType autocast_dtype = at::autocast::get_autocast_dtype(at::kCUDA);
+  const bool caches_casts = at::autocast::is_autocast_cache_enabled();
+  at::autocast::set_autocast_cache_enabled(false);  // nothing on this thread would empty it
   Tensors outputs;
-  Outcome outcome = kDiffers;
+  Ending ending = kDiffers;
   try {
-    outcome = follower.follow(*tape, trusted, outputs);
+    ending = follower.follow(*tape, outputs);
   } catch (const std::exception&) {  // the lane's Python will meet the error again, with the user's line
   }
   at::autocast::set_autocast_dtype(at::kCUDA, autocast_dtype);
-  if (outcome != kTrusted) follower.restore();
-  return {outcome, std::move(outputs)};
+  at::autocast::set_autocast_cache_enabled(caches_casts);
+  if (ending != kTrusted) follower.restore(), generator.set_offset(offset);
+  return {ending, std::move(outputs)};
 }
 
 }  // namespace
@@ -473,6 +516,10 @@ std::tuple<int64_t, Tensors> follow(int64_t number, Tensors given, c10::Device d
 TORCH_LIBRARY(dpfast_tape, library) {
   library.def("open", &open_tape).def("lead", &lead).def("finish", &finish).def("close", &close_tape).def("drop", &drop);
   library.def("follow", &follow);
+  library.def("group", &dpfast::new_group).def("inboxes", &dpfast::new_inboxes).def("collect", &dpfast::collect);
+  library.def("attach", [](Tensors weights, bool are_users, Tensors inboxes, Tensors tokens, Ints events) {
+    return dpfast::attach(std::move(weights), are_users, inboxes, tokens, events);
+  });
   for (const char* name : {"finish", "close", "drop"}) library.impl(name, kKey, torch::CppFunction::makeFallthrough());
 }
 

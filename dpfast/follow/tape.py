@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +14,24 @@ _numbers = itertools.count()
 
 
 class Ending(enum.IntEnum):
-    """How a follower has ended. Unless it is `TRUSTED`, its writes to the lane's tensors have been undone."""
+    """How a follower has ended. Unless it is `TRUSTED`, what it has written or drawn has been put back."""
 
     TRUSTED = 0
     UNTRIED = 1  # it has reached the end, of a path on which no follower has matched Python yet
     DIFFERS = 2  # in a shape or in a number that Python has read, or it has met an error
     UNFINISHED = 3  # the first lane has given up
+
+
+class Seat(NamedTuple):
+    """What a follower works with. The tensors are in the order of the leader's, and the events are CUDA's handles."""
+
+    weights: Sequence[Tensor]
+    inputs: Sequence[Tensor]
+    device: torch.device
+    stream_id: int
+    arrivals: Sequence[int] = ()  # for each weight, the place in `events` after which it may be used, or -1
+    events: Sequence[int] = ()
+    packed: Sequence[int] = ()  # for each inbox, the event to record once the lane's gradients are in it
 
 
 class Tape:
@@ -27,37 +40,36 @@ class Tape:
     def __init__(self) -> None:
         self._number, self._ops = next(_numbers), torch.ops.dpfast_tape
 
-    def open(self) -> None:
-        self._ops.open(self._number)
+    def open(
+        self, written: Sequence[int], trusted: Sequence[int], inboxes: Sequence[Tensor], tokens: Sequence[Tensor]
+    ) -> None:
+        """Say what all followers share.
 
-    def lead(self, given: Sequence[Tensor], device: torch.device) -> None:
-        """From now on this thread's ops are written down. They may use `given`, and each other's results."""
-        self._ops.lead(self._number, given, device)
+        Args:
+            written: The places of the weights that forward writes to.
+            trusted: Paths, from `finish`.
+            inboxes: Where each group's gradients go.
+            tokens: What the nodes that put them there hang on.
+        """
+        self._ops.open(self._number, written, trusted, inboxes, tokens)
+
+    def lead(
+        self, weights: Sequence[Tensor], inputs: Sequence[Tensor], device: torch.device, packed: Sequence[int] = ()
+    ) -> None:
+        """From now on this thread's ops are written down. They may use these tensors, and each other's results.
+
+        With `packed`, as in a `Seat`, the weights are the user's own. Each op then gets an alias in their place, whose
+        gradient goes to an inbox.
+        """
+        self._ops.lead(self._number, weights, inputs, device, packed)
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[int, str]:
         """A hash of the path, and why it could not be written down, if so."""
         return self._ops.finish(self._number, outputs)  # type: ignore[no-any-return]
 
-    def follow(
-        self,
-        given: Sequence[Tensor],
-        device: torch.device,
-        arrivals: Sequence[int],
-        events: Sequence[int],
-        written: Sequence[int],
-        trusted: Sequence[int],
-    ) -> tuple[Ending, list[Tensor]]:
-        """Repeat the ops as they come, on this thread's current stream.
-
-        Args:
-            given: This lane's tensors, in the order of the leader's.
-            arrivals: For each of the first of those, the place in `events` after which it may be used, or -1.
-            events: CUDA's handles.
-            written: The places in `given` that forward writes to.
-            trusted: Paths, from `finish`.
-        """
-        outcome, outputs = self._ops.follow(self._number, given, device, arrivals, events, written, trusted)
-        return Ending(outcome), outputs
+    def follow(self, seat: Seat) -> tuple[int, list[Tensor]]:
+        """Repeat the ops as they come, on any thread. The result has an `Ending`, and the outputs."""
+        return self._ops.follow(self._number, *seat)  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Stop writing. If the tape is not finished, the followers give up."""

@@ -17,8 +17,9 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _torch, sharded, tree
 from ..datatypes import datatype_of
 from ..links import Route, place, transfer
-from ..links.transfer import Cut, gather_many, materialized, scatter_many
+from ..links.transfer import Split, gather_many, materialized, scatter_many
 from ..plan import Lane, Plan, chunk_sizes
+from ..thresholds import COALESCED_BYTES
 from ..tree import Kind, Node, Slot
 from .arguments import Arguments, Delivery, Leaf
 
@@ -31,14 +32,15 @@ class Shard:
     values: list[Any]  # one for each leaf of the arguments
 
 
-def scatter_arguments(arguments: Arguments, plan: Plan, route: Route) -> list[Shard]:
-    columns = scatter_leaves(arguments.leaves, plan, route)
+def scatter_arguments(arguments: Arguments, plan: Plan, route: Route, may_view: bool = False) -> list[Shard]:
+    """With `may_view`, the first shard may get views of the caller's tensors, which forward must not write to."""
+    columns = scatter_leaves(arguments.leaves, plan, route, may_view and not arguments.caches)
     return [Shard(lane, [column[i] for column in columns]) for i, lane in enumerate(plan.shards)]
 
 
-def scatter_leaves(leaves: Sequence[Leaf], plan: Plan, route: Route) -> list[list[Any]]:
+def scatter_leaves(leaves: Sequence[Leaf], plan: Plan, route: Route, may_view: bool = False) -> list[list[Any]]:
     """For each leaf, its value in each shard."""
-    post = _CutCollector(plan, route)
+    post = _CutCollector(plan, route, may_view)
     columns = [post.column(leaf) for leaf in leaves]
     pieces = [piece for cut in scatter_many(post.cuts, post.devices, route) for piece in cut]
     return [[tree.build(value, pieces) for value in column] for column in columns]
@@ -77,10 +79,10 @@ def items_of(leaf: Leaf, rows: slice) -> Any:
 class _CutCollector:
     """Collects the cuts of one call. A column has one value for each shard, with slots for pieces yet to come."""
 
-    def __init__(self, plan: Plan, route: Route) -> None:
-        self.plan, self.route = plan, route
+    def __init__(self, plan: Plan, route: Route, may_view: bool) -> None:
+        self.plan, self.route, self._may_view = plan, route, may_view and len(plan.shards) > 1
         self.devices = [shard.device for shard in plan.shards]
-        self.cuts: list[Cut] = []
+        self.cuts: list[Split] = []
         self._pieces = 0
 
     def column(self, leaf: Leaf) -> Sequence[Any]:
@@ -110,7 +112,7 @@ class _CutCollector:
                 return self.devices
 
     def _send(self, tensor: Tensor, dim: int | None, sizes: Sequence[int], devices: list[torch.device]) -> list[Slot]:
-        self.cuts.append(Cut(materialized(sharded.plain(tensor)), dim, sizes, devices))
+        self.cuts.append(Split(materialized(sharded.plain(tensor)), dim, sizes, devices))
         self._pieces += len(devices)
         return [Slot(index) for index in range(self._pieces - len(devices), self._pieces)]
 
@@ -134,7 +136,11 @@ class _CutCollector:
         """The rows of another wrapper's output go from where they are, which is mostly the right device already."""
         placement = sharded.placement(tensor)
         if placement is None or placement.dim != axis or not self.plan.rows:
-            return self._send(tensor, axis, [shard.size * per_row for shard in self.plan.shards], self.devices)
+            sizes = [shard.size * per_row for shard in self.plan.shards]
+            if self._may_view and axis == 0 and _starts_like_a_copy(tensor, self.devices[0]):
+                first, rest = tensor.split([sizes[0], sum(sizes[1:])])
+                return [first, *self._send(rest, 0, sizes[1:], self.devices[1:])]
+            return self._send(tensor, axis, sizes, self.devices)
         pieces = sharded.unwrap(tensor)
         bounds = list(itertools.pairwise([0, *itertools.accumulate(placement.sizes)]))
         column = []
@@ -148,6 +154,15 @@ class _CutCollector:
             ]
             column += gather_many([parts], [axis], shard.device, self.route)
         return column
+
+
+def _starts_like_a_copy(tensor: Tensor, device: torch.device) -> bool:
+    """Whether a large tensor's first rows have the device, strides and offset that their copy would have."""
+    if type(tensor) is not Tensor or tensor.requires_grad or tensor.device != device or not _torch.is_strided(tensor):
+        return False
+    if tensor.nbytes < COALESCED_BYTES or tensor.storage_offset() or _torch.is_lazy_value(tensor):
+        return False
+    return _torch.is_dense(tensor) and tensor.stride(0) * len(tensor) == tensor.numel()
 
 
 def _placed(value: Tensor | PackedSequence, device: torch.device, route: Route) -> Any:

@@ -1,6 +1,6 @@
 """Which thread runs which lane. The caller runs the first itself; lanes that share a device take turns.
 
-Threads that last between calls. All wrappers share them, and they end with the last wrapper.
+The other threads last between calls. All wrappers share them, and they end with the last wrapper.
 """
 
 from __future__ import annotations
@@ -112,10 +112,11 @@ def shared_pool() -> Pool:
 
 
 class Job(NamedTuple):
-    """What one lane is to run."""
+    """What one lane is to run. A `shortcut` comes first, in none of the caller's modes. True ends the job."""
 
     lane: Lane
     run: Callable[[], Any]
+    shortcut: Callable[[], bool] | None = None
 
 
 class Failure(NamedTuple):
@@ -189,8 +190,10 @@ def _work(
 ) -> None:
     """`modes` is None on the caller's own thread, where Ctrl-C must not be kept waiting."""
     for seat in seats:
-        lane, run = jobs[seat]
+        lane, run, shortcut = jobs[seat]
         try:
+            if shortcut is not None and shortcut():
+                continue
             with modes.on_worker() if modes else contextlib.nullcontext(), _on_device(lane.device):
                 if barrier:
                     barrier.enter(seat)

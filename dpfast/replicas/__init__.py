@@ -1,6 +1,6 @@
 """The module's Python objects on each lane, copied for each call."""
 
-from .replica import Replica, ReplicaKeeper
+from .replica import Original, Replica, ReplicaKeeper
 from .snapshot import ModuleSnapshot
 
-__all__ = ["ModuleSnapshot", "Replica", "ReplicaKeeper"]
+__all__ = ["ModuleSnapshot", "Original", "Replica", "ReplicaKeeper"]

@@ -24,6 +24,7 @@ from .swaps import Binding, entries
 _MAX_DEPTH = 4
 _LARGE = 1000  # members, from which it pays to remember that a container holds nothing to bind
 _CONTAINERS = (list, tuple, dict, collections.OrderedDict, collections.defaultdict)
+_CALLABLES = (types.MethodType, functools.partial, types.FunctionType)
 
 Inert = dict[int, tuple[Any, int]]  # large containers that all lanes can share, and their lengths, by id
 
@@ -45,13 +46,14 @@ class Binder:
         self.bound: set[int] = set()  # parameters and buffers that an attribute or a closure holds too
         self.captured: dict[int, set[Any]] = {}  # by module: the names in the user's closures over it
         self.generators: list[Any] = []
+        self.ignored = set(tree.ATOMS)  # classes whose objects all lanes share
         self.cyclic = False
         self.compiled = False
 
     def bind(self, value: Any, depth: int = 0) -> Binding | None:
         """How to make a lane's version of `value`, or None if all lanes can share it."""
         cls = type(value)
-        if cls in tree.ATOMS or depth > _MAX_DEPTH:
+        if cls in self.ignored or depth > _MAX_DEPTH:
             return None
         if cls in _CONTAINERS or (isinstance(value, tuple) and hasattr(value, "_fields")):
             return self._shared_container(value, depth)
@@ -59,8 +61,11 @@ class Binder:
             return self._tensor(value)
         if is_generator(value):
             self.generators.append(value)
+            return None
         if cls is torch.device:
             return swaps.lane_device if value == self._home else None
+        if cls not in _CALLABLES and not isinstance(value, nn.Module):
+            self.ignored.add(cls)
         return self._callable(value, depth)
 
     def bind_own(self, container: Any) -> Binding | None:

@@ -234,6 +234,20 @@ class Replica:
         self._swap.containers.clear()
 
 
+class Original(Replica):
+    """The user's own module in the place of a replica, for a forward that is known to assign nothing.
+
+    Should it do so after all, the module's image shows that.
+    """
+
+    def __init__(self, snapshot: ModuleSnapshot, lane: Lane) -> None:
+        self.module, self.tensors, self.lane = snapshot.root, snapshot.tensors, lane
+        self._snapshot, self._watched, self._swap = snapshot, [], Swap(lane.device, True, False)
+
+    def watch(self, indices: Sequence[int]) -> None:
+        pass
+
+
 class _Released:
     """Takes the place of an attribute that led back to a replica."""
 

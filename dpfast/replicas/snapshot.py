@@ -1,13 +1,14 @@
-"""The user's module as it is at this call. It is read anew each time, so that nothing here can go stale.
+"""The user's module as it is at this call. Its tensors and attributes are read anew each time, so none can go stale.
 
 Only `graphs=True` uses a snapshot again, having checked that nothing has changed. So a call must not alter one.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from .swaps import Binding
 
 _PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
 HOOKS = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, _torch.BACKWARD_PRE_HOOKS, _torch.BACKWARD_HOOKS)
+_chain = itertools.chain.from_iterable
 _hooks_of = operator.itemgetter(*HOOKS)
 _device_of = operator.attrgetter("device")
 
@@ -51,32 +53,76 @@ class Bounds(NamedTuple):
     attributes: int
 
 
+class Outline(NamedTuple):
+    """Where a snapshot has found things. It holds the modules' own dicts, so no tensor that the user has dropped."""
+
+    modules: list[nn.Module]
+    ids: list[int]
+    parameters: list[Iterable[Tensor | None]]  # live views
+    buffers: list[Iterable[Tensor | None]]
+    attributes: list[tuple[int, str]]  # those that a lane may need its own version of
+    form: tuple[int, ...]
+
+
 class ModuleSnapshot:
     """A snapshot of every module's attributes, and the tensors that each lane needs.
 
     `tensors` has the parameters, then the buffers, then plain tensor attributes.
     """
 
-    def __init__(self, root: nn.Module, home: torch.device, inert: Inert | None = None) -> None:
-        """`inert` is `binder.inert` of the last snapshot of this module."""
+    def __init__(
+        self, root: nn.Module, home: torch.device, inert: Inert | None = None, outline: Outline | None = None
+    ) -> None:
+        """`inert` is `binder.inert` of the last snapshot of this module.
+
+        With that one's `outline`, the caller vouches that no module has changed since. The `states` are then copied
+        only when they are first read, which a call with followers never does.
+        """
         self.root, self.home = root, home
-        self.modules: list[nn.Module] = []
-        self.states: list[dict[str, Any]] = []
+        self.token: int | None = None  # of the module's image, if it was read with this snapshot
         self.special: list[int] = []  # modules that a copy of their attributes does not replicate
         self.hooked: list[int] = []
         self.compiled = _torch.under_compiler()
-        parameters, buffers = self._walk()
-        self.ids = list(map(id, self.modules))
+        if outline is None:
+            self.modules: list[nn.Module] = []
+            self.states = []
+            parameters, buffers = _distinct(*self._walk())
+            self.ids = list(map(id, self.modules))
+            attributes = list(self._attributes())
+        else:
+            self.modules, self.ids, self.form = outline.modules, outline.ids, outline.form
+            parameters, buffers = _distinct(list(_chain(outline.parameters)), list(_chain(outline.buffers)))
+            attributes = [(index, name, vars(self.modules[index]).get(name)) for index, name in outline.attributes]
+        self._found = attributes
         self.tensors: list[Tensor] = [*parameters.values(), *buffers.values()]
         self._check_devices()
-        self.binder = Binder(self.ids, map(id, self.tensors), home, inert or {})
-        self.bindings = list(self._bind_attributes())
+        self.binder = Binder(self.ids, [*parameters, *buffers], home, inert or {})
+        self.bindings = list(self._bind_attributes(attributes))
         self.dressed = list(self._bind_tensor_states())
         self.bounds = Bounds(len(parameters), len(self.tensors), len(self.tensors) + len(self.binder.tensors))
         self.tensors += self.binder.tensors
+        self.has_subclasses = not _PLAIN_TENSORS.issuperset(map(type, self.tensors))
         self.compiled |= self.binder.compiled
 
-    def _walk(self) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    def outline(self) -> Outline | None:
+        """None for a module with hooks or special parts, or with more children in one place than an image reads."""
+        if self.special or self.hooked or self.compiled or max(len(own[CHILDREN]) for own in self.states) > 1024:
+            return None
+        tables = (
+            [own.values() for module in self.modules if (own := vars(module)[kind])] for kind in (PARAMETERS, BUFFERS)
+        )
+        attributes = [(index, name) for index, name, value in self._found if type(value) not in self.binder.ignored]
+        return Outline(self.modules, self.ids, next(tables), next(tables), attributes, self.form)
+
+    @forks.cached_property
+    def states(self) -> list[dict[str, Any]]:
+        """A copy of each module's attributes."""
+        copies = [vars(module).copy() for module in self.modules]
+        for state in copies:
+            state.update({kind: state[kind].copy() for kind in (PARAMETERS, BUFFERS, CHILDREN)})
+        return copies
+
+    def _walk(self) -> tuple[list[Any], list[Any]]:
         """Depth first, which is near the order of use, so that a bucket's gradients are ready together."""
         stack: list[Any] = [self.root]
         seen, plain = {id(None)}, set()
@@ -112,13 +158,12 @@ class ModuleSnapshot:
                 self.hooked.append(index)
                 state.update({name: state[name].copy() for name in HOOKS})
             self.states.append(state)
-        by_id = {id(tensor): tensor for tensor in parameters if tensor is not None}
-        return by_id, {id(tensor): tensor for tensor in buffers if tensor is not None and id(tensor) not in by_id}
+        return parameters, buffers
 
-    def _bind_attributes(self) -> Iterator[tuple[int, str, Binding]]:
+    def _bind_attributes(self, attributes: list[tuple[int, str, Any]]) -> Iterator[tuple[int, str, Binding]]:
         binder = self.binder
         # Callables come last, since they may capture a container that another attribute holds.
-        for index, name, value in sorted(self._attributes(), key=lambda found: callable(found[2])):
+        for index, name, value in sorted(attributes, key=lambda found: callable(found[2])):
             if binding := (binder.bind_own if name in _torch.RNN_CACHES else binder.bind)(value):
                 yield index, name, binding
         for index in self.hooked:
@@ -147,6 +192,9 @@ class ModuleSnapshot:
                     continue
                 self._check_type(tensor)
             elif not tensor.__dict__:
+                continue
+            elif tree.ATOMS.issuperset(map(type, tensor.__dict__.values())):
+                yield tensor, {}
                 continue
             bindings = ((name, self.binder.bind(value)) for name, value in vars(tensor).items())
             yield tensor, {name: binding for name, binding in bindings if binding}
@@ -206,6 +254,15 @@ class ModuleSnapshot:
         """Whether any may pass values through an object that the lanes share."""
         hooks = (hook for index in self.hooked for hook in self.states[index][FORWARD_HOOKS].values())
         return not all(map(_shares_nothing, hooks))
+
+
+def _distinct(parameters: list[Any], buffers: list[Any]) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """By their ids. A tensor that is both counts as a parameter."""
+    first, second = (dict(zip(map(id, own), own, strict=True)) for own in (parameters, buffers))
+    first.pop(id(None), None)
+    for key in (second.keys() & first.keys()) | {id(None)}:
+        second.pop(key, None)
+    return first, second
 
 
 def _shares_nothing(hook: object) -> bool:

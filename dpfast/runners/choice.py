@@ -19,7 +19,7 @@ class Runners:
     """Makes each call's runner, and keeps what runners need between calls."""
 
     def __init__(self, options: Options, findings: FindingLog) -> None:
-        self._habits: set[Hashable] = set()  # what micro-batches have learnt of forward's random draws
+        self._learnt: set[Hashable] = set()  # what micro-batches have learnt of forward's random draws
         self.graphs = Graphs(findings) if options.graphs else None
 
     def choose(self, task: Task, modes: Modes, options: Options) -> EagerRunner:
@@ -32,7 +32,7 @@ class Runners:
             task = dataclasses.replace(task, in_turn=task.guard.can_undo, meets=True)
             return BatchNormRunner(task, modes)
         if options.micro_batch:
-            return MicroBatchRunner(task, modes, self._habits)
+            return MicroBatchRunner(task, modes, self._learnt)
         eager = EagerRunner(task, modes)
         eager.obstacle = following.obstacle(task, eager, options.balance)
         return following.FollowingRunner(task, modes) if eager.obstacle is None else eager

@@ -59,6 +59,7 @@ class EagerRunner:
 
     barrier: LaneBarrier | None = None
     has_followed = False
+    opens_arrivals = True  # every lane may run the user's Python
     obstacle: str | None = None  # to following
 
     def __init__(self, task: Task, modes: Modes) -> None:
@@ -69,15 +70,17 @@ class EagerRunner:
         self.in_turn |= bool(task.generators)  # so that their seeds repeat a run
         self.in_turn |= active_lane() is not None  # called from another wrapper's lane, which may hold a turn
 
-    def serving(self) -> contextlib.AbstractContextManager[None]:
+    def serving(self, weights: Sequence[LaneWeights]) -> contextlib.AbstractContextManager[None]:
         """Around the lanes, on the caller's thread."""
         return contextlib.nullcontext()
 
-    def begins_early(self, lane: Lane) -> bool:
-        return False
+    def follower(self, weights: LaneWeights, shard: Shard) -> Callable[[], bool] | None:
+        """What a lane may try before its turn, in none of the caller's modes. After True, it need not `run`."""
+        return None
 
-    def begin(self, weights: LaneWeights, shards: Sequence[Shard]) -> None:
-        """What a lane that `begins_early` does before its turn to `run`."""
+    def followed(self, lane: Lane) -> list[ShardOutput]:
+        """Once all have ended: the output of a lane that did not `run`."""
+        raise NotImplementedError
 
     def run(self, weights: LaneWeights, shards: Sequence[Shard]) -> list[ShardOutput]:
         return [self.task.run_on(self.replicate(weights), shards[0], weights.storages)]
@@ -86,7 +89,7 @@ class EagerRunner:
         arrivals = weights.arrivals if weights.arrivals.pending else None
         replica = Replica(self.task.snapshot, tensors or weights.tensors(), weights.lane, self.in_turn, arrivals)
         self.replicas[weights.lane.index].append(replica)
-        weights.arrivals.depart()
+        weights.arrivals.broadcast.start()
         return replica
 
     def finish(self) -> None:

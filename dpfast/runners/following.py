@@ -2,29 +2,33 @@
 
 That is always safe: the watch has shown that forward treats each row alone, and what a follower has written or drawn is
 put back first. A path of ops is trusted only after a follower has matched a Python lane on it, bit for bit.
+
+A follower needs no replica. Once forward is known to write nothing, the first lane too runs on the user's module.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _torch, forks, kernels, tree
-from ..follow import Ending, Tape, binary
+from ..follow import Ending, Seat, Tape, binary
 from ..inputs import Delivery, Shard
 from ..lanes import Modes
 from ..lanes.barrier import Abandoned
 from ..outputs import ShardOutput
 from ..plan import Lane
+from ..replicas import Original, Replica
 from ..thresholds import UNDONE_BYTES
 from ..watch.guard import Level
 from ..watch.proof import Proof
 from ..weights import LaneWeights
+from ..weights.broadcast import PendingBroadcast
 from .eager import EagerRunner, Task
 
 _DELIVERIES = frozenset({Delivery.CUT, Delivery.CHUNK, Delivery.WHOLE, Delivery.PER_LANE, Delivery.DEVICE})
@@ -57,80 +61,77 @@ def obstacle(task: Task, runner: EagerRunner, balance: Any) -> str | None:
     return binary.lack()
 
 
-@dataclasses.dataclass
-class _Followed:
-    """What one lane has got by following."""
-
-    tensors: list[Tensor]  # its weights
-    outcome: Ending = Ending.UNFINISHED
-    outputs: list[Tensor] = dataclasses.field(default_factory=list)
-    hashes: Tensor | None = None  # in place of the outputs, if they are to be compared with Python's
-
-
 class FollowingRunner(EagerRunner):
     """`has_followed` says whether any lane has done without Python."""
+
+    opens_arrivals = False
 
     def __init__(self, task: Task, modes: Modes) -> None:
         super().__init__(task, modes)
         assert task.guard.proof is not None
         self._proof: Proof = task.guard.proof
         self._tape, self._leader = Tape(), task.plan.lanes[0]
-        tensors = task.snapshot.tensors
-        self._written = [at for at, own in enumerate(tensors) if id(own) in self._proof.written]
+        tensors, written = task.snapshot.tensors, self._proof.written
+        self._written = [at for at, own in enumerate(tensors) if id(own) in written] if written else []
         if sum(tensors[at].nbytes for at in self._written) > UNDONE_BYTES:
             self._proof.needs_python = "forward writes to large tensors of the module"
         seats = [lane.index for lane in task.plan.lanes[1:] if lane.size == self._leader.size]
         self._followers = [] if self._proof.needs_python else seats if self._proof.paths else seats[:1]
-        self._trusted = list(self._proof.paths)
-        self._followed: dict[int, _Followed] = {}
+        self._given: dict[int, tuple[LaneWeights, Shard]] = {}  # to each follower
+        self._ended: dict[int, tuple[int, list[Tensor]]] = {}  # its `Ending`, and its outputs
         self._led: list[Any] = []  # the first lane's output and caches
+        self._leaves: list[Any] = []  # and those of their leaves that are on its GPU
         self._path = 0
         self._is_led = forks.event()
         self._is_tried = False
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
+    def serving(self, weights: Sequence[LaneWeights]) -> Iterator[None]:
+        gradients = weights[0].gradients
         try:
-            self._tape.open()
+            self._tape.open(self._written, list(self._proof.paths), gradients.inboxes, gradients.tokens)
             yield
         finally:
             self._tape.drop()
             self._is_led.set()
 
-    def begins_early(self, lane: Lane) -> bool:
-        return lane.index in self._followers
-
-    def begin(self, weights: LaneWeights, shards: Sequence[Shard]) -> None:
+    def follower(self, weights: LaneWeights, shard: Shard) -> Callable[[], bool] | None:
         lane, arrivals = weights.lane, weights.arrivals
-        followed = self._followed[lane.index] = _Followed(weights.tensors())
-        arrivals.depart()
-        generator = torch.cuda.default_generators[lane.device.index].graphsafe_get_state()
-        offset, given = generator.get_offset(), _given(followed.tensors, shards[0])
-        followed.outcome, outputs = self._tape.follow(
-            given, lane.device, arrivals.slots, arrivals.handles(), self._written, self._trusted
-        )
-        if followed.outcome is Ending.TRUSTED:
-            followed.outputs = outputs
-            return
-        generator.set_offset(offset)
-        if followed.outcome is Ending.UNTRIED:
-            followed.hashes = _hashes(outputs)
+        if lane.index not in self._followers:
+            return None
+        self._given[lane.index] = weights, shard
+        tensors = weights.values if _needs_no_python(weights) else weights.tensors()
+        stream: Any = arrivals.stream
+        waits = arrivals.slots if arrivals.handles else (), arrivals.handles
+        seat = Seat(tensors, _inputs(shard), lane.device, stream.stream_id, *waits, weights.packed(stream))
+        return functools.partial(self._follow, lane.index, arrivals.broadcast, seat)
+
+    def followed(self, lane: Lane) -> list[ShardOutput]:
+        """The first lane's output, with this lane's tensors and device."""
+        (weights, shard), home = self._given[lane.index], self._leader.device
+        own = dict(zip(map(id, self._leaves), self._ended.pop(lane.index)[1], strict=True))
+
+        def leaf(value: Any) -> Any:
+            return lane.device if type(value) is torch.device and value == home else own.get(id(value), value)
+
+        done: dict[int, Any] = {}
+        output, *caches = [tree.mapped(member, leaf, done) for member in self._led]
+        self.has_followed = True
+        return [ShardOutput(shard.lane, output, caches, self.task.shared_ids(shard), weights.storages)]
 
     def run(self, weights: LaneWeights, shards: Sequence[Shard]) -> list[ShardOutput]:
         task, (shard,) = self.task, shards
         if weights.lane == self._leader:
             return [self._lead(weights, shard)]
-        followed = self._followed.pop(weights.lane.index, None)
-        if followed is not None and followed.outcome is Ending.UNFINISHED and self._is_led.wait() and not self._led:
+        ending, outputs = self._ended.pop(weights.lane.index, (None, []))
+        hashes = _hashes(outputs) if ending == Ending.UNTRIED else None
+        outputs.clear()
+        if ending == Ending.UNFINISHED and self._is_led.wait() and not self._led:
             raise Abandoned  # the first lane has failed
-        if followed is not None and followed.outcome is Ending.TRUSTED:
-            self.has_followed = True
-            output, *caches = self._twin(followed.outputs, shard)
-            return [ShardOutput(shard.lane, output, caches, task.shared_ids(shard), weights.storages)]
-        replica = self.replicate(weights, None if followed is None else followed.tensors)
-        result = task.run_on(replica, shard, weights.storages)
-        if followed is not None and followed.outcome is Ending.UNTRIED:
-            self._judge(followed.hashes, _hashes(_on_gpu([result.output, *result.caches])))
+        weights.arrivals.open(at_once=_torch.has_compiled())
+        result = task.run_on(self.replicate(weights), shard, weights.storages)
+        if ending == Ending.UNTRIED:
+            self._judge(hashes, _hashes(_on_gpu([result.output, *result.caches])))
         return [result]
 
     def finish(self) -> None:
@@ -139,16 +140,23 @@ class FollowingRunner(EagerRunner):
         if proof.misses >= _MISSES:
             proof.rest = _REST
 
+    def _follow(self, index: int, broadcast: PendingBroadcast, seat: Seat) -> bool:
+        broadcast.start()
+        self._ended[index] = self._tape.follow(seat)
+        return self._ended[index][0] == Ending.TRUSTED
+
     def _lead(self, weights: LaneWeights, shard: Shard) -> ShardOutput:
-        replica = self.replicate(weights)
         try:
-            self.task.guard.on_start = lambda: self._tape.lead(_given(replica.tensors, shard), shard.lane.device)
+            replica, packed = self._leading(weights)
+            lead = functools.partial(self._tape.lead, replica.tensors, _inputs(shard), shard.lane.device, packed)
+            self.task.guard.on_start = lead
             result = self.task.run_on(replica, shard, weights.storages)
             self._led = [result.output, *result.caches]
-            if any(type(leaf) not in (Tensor, torch.nn.Parameter) for leaf in _on_gpu(self._led)):
+            self._leaves = _on_gpu(self._led)
+            if any(type(leaf) not in (Tensor, torch.nn.Parameter) for leaf in self._leaves):
                 self._proof.needs_python = "forward returns a subclass of Tensor"
             else:
-                self._path, fault = self._tape.finish(_on_gpu(self._led))
+                self._path, fault = self._tape.finish(self._leaves)
                 self._proof.needs_python = self._proof.needs_python or fault
         finally:
             self._tape.close()
@@ -156,16 +164,21 @@ class FollowingRunner(EagerRunner):
             self._is_led.set()
         return result
 
-    def _twin(self, outputs: list[Tensor], shard: Shard) -> list[Any]:
-        """The first lane's output, with this lane's tensors and device."""
-        own = dict(zip(map(id, _on_gpu(self._led)), outputs, strict=True))
-
-        def leaf(value: Any) -> Any:
-            is_device = type(value) is torch.device and value == self._leader.device
-            return shard.lane.device if is_device else own.get(id(value), value)
-
-        done: dict[int, Any] = {}
-        return [tree.mapped(member, leaf, done) for member in self._led]
+    def _leading(self, weights: LaneWeights) -> tuple[Replica, Sequence[int]]:
+        """The first lane's module, and the events for `Tape.lead`."""
+        snapshot, proof, arrivals = self.task.snapshot, self._proof, weights.arrivals
+        if weights.values is not snapshot.tensors:
+            arrivals.open(at_once=_torch.has_compiled())
+            return self.replicate(weights), ()
+        # It has the user's own weights, and waits only so as not to write to one before that has been sent.
+        if self._written:
+            arrivals.open(at_once=False)
+            arrivals.wait_for(max(self._written, key=arrivals.slot_of))
+        if proof.paths and not proof.writes and not snapshot.has_subclasses and _needs_no_python(weights):
+            return Original(snapshot, weights.lane), weights.packed(arrivals.stream)
+        replica = Replica(snapshot, weights.tensors(), weights.lane)
+        self.replicas[weights.lane.index].append(replica)
+        return replica, ()
 
     def _judge(self, followed: Tensor | None, wanted: Tensor | None) -> None:
         """The host waits."""
@@ -178,8 +191,13 @@ class FollowingRunner(EagerRunner):
             self._proof.needs_python = "forward keeps taking new paths"
 
 
-def _given(weights: Sequence[Tensor], shard: Shard) -> list[Tensor]:
-    return [*weights, *(value for value in shard.values if isinstance(value, Tensor))]
+def _needs_no_python(weights: LaneWeights) -> bool:
+    """Whether the binary can make the lane's aliases of them."""
+    return not weights.exotic and (bool(weights.gradients.inboxes) or not weights.reductions)
+
+
+def _inputs(shard: Shard) -> list[Tensor]:
+    return [value for value in shard.values if isinstance(value, Tensor)]
 
 
 def _on_gpu(opened: Sequence[Any]) -> list[Any]:

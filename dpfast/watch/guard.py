@@ -91,8 +91,9 @@ class Guard:
 
     def _choose(self, proof: Proof, after: Unproven | None) -> Level:
         shapes, self._objects, constants = numbers_of(self._arguments)
+        token, self._snapshot.token = self._snapshot.token, None  # it holds for the first try
         trained = hash(tuple(map(_needs_grad, self._snapshot.tensors)))
-        settings = hash((repr(constants), self._image.token(self._snapshot.root)))
+        settings = hash((repr(constants), self._image.token(self._snapshot.root) if token is None else token))
         self._numbers = hash((shapes, settings, trained))
         if not after and self._numbers in proof.settled and not (proof.is_restless or self._objects):
             return Level.NONE
@@ -139,19 +140,25 @@ class Guard:
 
     @contextlib.contextmanager
     def turn(self, seat: int) -> Iterator[None]:
-        """Around a lane's work. It waits for the first lane, or for the one before it if they write to shared state."""
+        """Around a lane's work. It waits for the first lane, or for all before it if they write to shared state."""
         if not self._ended:
             yield
             return
         try:
             if seat:
                 self._await(0)
-                self._await(seat - 1 if self._is_strict or self.is_exempt else 0)
+                for earlier in range(1, seat) if self._is_strict or self.is_exempt else ():
+                    self._await(earlier)
             yield
         except BaseException:
             self._has_failed = True
             raise
         finally:
+            self._ended[seat].set()
+
+    def pass_turn(self, seat: int) -> None:
+        """For a lane that has done without Python."""
+        if self._ended:
             self._ended[seat].set()
 
     def _await(self, seat: int) -> None:

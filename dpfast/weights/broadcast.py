@@ -1,5 +1,8 @@
 """Sends the user's tensors to the lanes, with an event for each lane and shipment.
 
+`Mirror.update` prepares a `PendingBroadcast`. A lane calls its `start`, and each then calls `WeightEvents.wait_for`
+where it first needs a weight.
+
 [Note: other streams] A lane waits for its weights on its own stream. A stream that forward forked earlier does not
 inherit it, and may be handed the weight afterwards. So the overlap ends when any code asks for a stream or switches to
 one, and when a weight is read on another: the lane's stream and the current one then wait for all the weights.
@@ -91,17 +94,15 @@ def _stretches(places: Mapping[int, tuple[int, int]], held: Sequence[Held]) -> I
 
 
 class PendingBroadcast:
-    """Sends a call's weights when it is first called. That is left to the lanes, none of which starts forward before.
-
-    The extension needs no GIL for it, so while one lane sends, the others make their replicas.
-    """
+    """A call's weights, ready to leave. One of the lanes starts it, so that the others can get to work meanwhile."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.send: Callable[[], object] | None = None
         self._streams = streams.current(devices)  # after Ctrl-C, others may be current
         self._lock, self._has_tried = forks.lock(), False
 
-    def __call__(self) -> None:
+    def start(self) -> None:
+        """When it returns, on whichever thread, all copies have been queued. The extension needs no GIL for that."""
         with self._lock:
             if self.send is not None:
                 for stream in self._streams if self._has_tried else ():
@@ -112,48 +113,47 @@ class PendingBroadcast:
                 self.send = None  # not before: after a failure, the next lane must try again or fail too
 
 
-class WeightEvents:
-    """The events after which one lane may use its weights. Only streams wait for them, never the host."""
+class Timetable(NamedTuple):
+    """When a lane's weights are usable. The events are on one stream, so each implies those before it."""
 
-    def __init__(self, device: torch.device, count: int, depart: PendingBroadcast | None = None) -> None:
-        self.depart = depart or PendingBroadcast(())
-        self.events: list[streams.Event] = []  # on one stream, so each implies those before it
-        self._device, self._stream = device, streams.of(device)
-        self.slots = [-1] * count  # each weight's index in `events`, or -1 if the lane had it already
+    slots: list[int]  # each weight's index in `events`, or -1 if the lane has it already
+    events: list[streams.Event]
+    handles: list[int]  # CUDA's, of `events`
+
+
+class WeightEvents:
+    """One lane's waits for its weights, in one call. Only streams wait, never the host."""
+
+    def __init__(self, device: torch.device, timetable: Timetable, broadcast: PendingBroadcast) -> None:
+        self.slots, self.events, self.handles = timetable
+        self.broadcast, self.stream, self._device = broadcast, streams.of(device), device
         self._passed = -1  # the last slot that the lane's stream has waited for
         self._handle: int | None = None  # of that stream, between `open` and `close`
         self._prepared: streams.Event = None
-        self._covered = {self._stream}
-
-    def expect(self, positions: Sequence[int], event: streams.Event) -> None:
-        """These weights are usable after `event`, which is the last so far."""
-        for position in positions:
-            self.slots[position] = len(self.events)
-        self.events.append(event)
+        self._covered = {self.stream}
 
     @property
     def pending(self) -> bool:
-        return self._passed < len(self.events) - 1 and self._stream is not None
-
-    def handles(self) -> list[int]:
-        """CUDA's, of `events`."""
-        return [event.cuda_event for event in self.events if event is not None]
+        return self._passed < len(self.events) - 1 and self.stream is not None
 
     def slot_of(self, position: int) -> int:
         return self.slots[position]
 
-    def open(self, prepared: streams.Event) -> None:
-        """Before forward. `prepared` follows what the lane's own stream has done to the weights."""
-        if self._stream is not None:
-            self._handle, self._prepared = self._stream.cuda_stream, prepared
-            if not stream_uses.listen(self):
-                self.wait_all()
+    def open(self, at_once: bool) -> None:
+        """Before the user's Python runs on this lane. With `at_once`, it could read weights unseen."""
+        if self.stream is not None and self._handle is None:
+            # The lane's own stream has mended the copies that are not sent.
+            self._handle, self._prepared = self.stream.cuda_stream, streams.mark(self.stream)
+            at_once |= not stream_uses.listen(self)
+        if at_once:
+            self.wait_all()
 
     def close(self) -> None:
         """As the call ends."""
         self.wait_all()
-        self._handle = None
-        stream_uses.stop_listening(self)
+        if self._handle is not None:
+            self._handle = None
+            stream_uses.stop_listening(self)
 
     def wait_for(self, position: int) -> None:
         """Call it for each read, on the thread that reads."""
@@ -162,15 +162,12 @@ class WeightEvents:
         if self._handle is not None and _torch.raw_stream(self._device.index) != self._handle:
             self.on_stream_use()
 
-    def rehearse(self, _: Callable[[], None]) -> None:
-        self.wait_all()
-
     def wait_all(self) -> None:
         self._wait(len(self.events) - 1)
 
     def on_stream_use(self) -> None:
         """See [Note: other streams]. No forward runs before the weights leave, and a capture begins with a switch."""
-        if self.depart.send is None and not torch.cuda.is_current_stream_capturing():
+        if self.broadcast.send is None and not torch.cuda.is_current_stream_capturing():
             self.wait_all()
             if (current := streams.of(self._device)) not in self._covered:
                 for event in (self._prepared, *self.events[-1:]):
@@ -178,7 +175,8 @@ class WeightEvents:
                 self._covered.add(current)
 
     def _wait(self, slot: int) -> None:
-        self.depart()
+        if self.broadcast.send is not None:
+            self.broadcast.start()
         if slot > self._passed:
-            streams.wait(self._stream, self.events[slot])
+            streams.wait(self.stream, self.events[slot])
             self._passed = slot

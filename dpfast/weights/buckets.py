@@ -8,14 +8,14 @@ from __future__ import annotations
 import collections
 import operator
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import _torch
 from ..links import streams
-from ..links.flat_layout import Spec, Tiling, byte_spec
+from ..links.flat_layout import Spec, Tiling, byte_spec, runs
 from ..plan import Lane
 from ..thresholds import BUCKET_BYTES, FIRST_BYTES
 
@@ -28,20 +28,12 @@ def partition(sizes: Sequence[int], kinds: Sequence[Hashable], lanes: int) -> li
     for index, kind in enumerate(kinds):
         by_kind[kind].append(index)
     scale = max(1, lanes // 4)  # the host pays for each bucket and lane, so eight lanes get larger ones
-    return sorted(run for indices in by_kind.values() for run in _runs(indices, sizes, scale))
+    first = min(FIRST_BYTES * scale, BUCKET_BYTES) * scale
 
+    def grown(size: int) -> int:
+        return min(4 * size, BUCKET_BYTES) * scale
 
-def _runs(indices: Sequence[int], sizes: Sequence[int], scale: int) -> Iterator[list[int]]:
-    run: list[int] = []
-    size, limit = 0, min(FIRST_BYTES * scale, BUCKET_BYTES) * scale
-    for index in indices:
-        if run and size + sizes[index] > limit:
-            yield run
-            run, size, limit = [], 0, min(4 * max(limit, size), BUCKET_BYTES) * scale
-        run.append(index)
-        size += sizes[index]
-    if run:
-        yield run
+    return sorted(run for indices in by_kind.values() for run in runs(indices, sizes.__getitem__, first, grown))
 
 
 def aliases(weights: Iterable[Tensor], lane: Lane) -> tuple[Tensor, ...]:

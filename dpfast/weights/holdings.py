@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..links import Route, streams
-from ..links.verify import Claim, can_repair, find_stale, repair
+from ..links.verify import CopySet, can_repair, find_stale, repair
 from .mirror import all_mirrors
 from .staleness import Part
 
@@ -40,11 +40,11 @@ def borrow(wanted: Sequence[tuple[Tensor, Tensor, torch.device]], route: Route) 
                 own = own.as_strided(part.shape, part.stride(), skipped)
             start = skipped * part.itemsize
             links[part.device, device].append((number, part, own.data, holding, start, part.nbytes))
-    claims = []
+    sets = []
     for members in links.values():
         _, parts, copies, _, _, sizes = zip(*members, strict=True)
-        claims.append(Claim(parts, copies, tuple((0, size) for size in sizes)))
-    for members, wrong in zip(links.values(), _make_current(claims, route), strict=True):
+        sets.append(CopySet(parts, copies, tuple((0, size) for size in sizes)))
+    for members, wrong in zip(links.values(), _make_current(sets, route), strict=True):
         for at, (number, _, own, holding, start, size) in enumerate(members):
             if at not in wrong:
                 lent[number] = own
@@ -69,15 +69,15 @@ def _idle_copies(params: Sequence[Tensor]) -> dict[tuple[int, torch.device], _Ho
                 device = copy.flat.device
                 if kernels.hashes_quickly(device) and not copy.in_use:
                     copy.move_to(streams.of(device))
-                    stepped = mirror.doubts.stepped.setdefault(lane, set())
+                    stepped = mirror.staleness.stepped.setdefault(lane, set())
                     found.update(((keys[i], device), _Holding(copy.views[at], i, stepped)) for at, i in members)
     return found
 
 
-def _make_current(claims: Sequence[Claim], route: Route) -> list[set[int]]:
-    """For each claim, the copies that stay stale. There are none where the devices can mend them."""
-    if claims and not can_repair(claims, route):
-        return list(map(set, find_stale(claims, route)))
-    if claims:
-        repair(claims, route)
-    return [set() for _ in claims]
+def _make_current(sets: Sequence[CopySet], route: Route) -> list[set[int]]:
+    """For each set, the copies that stay stale. There are none where the devices can mend them."""
+    if sets and not can_repair(sets, route):
+        return list(map(set, find_stale(sets, route)))
+    if sets:
+        repair(sets, route)
+    return [set() for _ in sets]

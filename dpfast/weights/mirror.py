@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
+import logging
+import operator
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +24,11 @@ from ..links import Route, issue, streams
 from ..links.flat_layout import Spec
 from ..plan import Lane
 from ..thresholds import CHEAP_BYTES
-from .broadcast import Held, PendingBroadcast, Shipment, WeightEvents, plan_broadcast
+from .broadcast import Held, PendingBroadcast, Shipment, Timetable, WeightEvents, plan_broadcast
 from .buckets import Bucket, BucketCopy, partition
 from .staleness import Part, Side, Staleness
 
+logger = logging.getLogger("dpfast")
 _mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
 _lock = forks.lock()  # for `_mirrors`, and each one's `stepped`
 
@@ -48,6 +52,16 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_torch.never_compiled(stepped))
 
 
+class _Plan(NamedTuple):
+    """A broadcast without its memory. Most calls repeat the last one's."""
+
+    key: tuple[dict[int, torch.device], dict[int, frozenset[int]], dict[int, list[Part]]]  # devices, stale and held
+    shipments: tuple[Shipment, ...]
+    loads: list[tuple[Bucket, list[int], list[int]]]  # for each shipment: its tensors' positions, and its lanes
+    events: list[streams.Event]
+    timetables: dict[int, Timetable]
+
+
 class Mirror:
     """The lanes' copies of one module's tensors. `buckets` has each bucket with its members, as they are sent."""
 
@@ -56,7 +70,7 @@ class Mirror:
         self.buckets: list[tuple[Bucket, list[int]]] = []
         self.ids: list[int] = []
         self.stepped: set[int] = set()
-        self.doubts = Staleness([])
+        self.staleness = Staleness([])
         self.peer_access = True  # as in the last call
         self._parameters: set[int] = set()
         self._trained: dict[int, int] = {}  # the bytes of each parameter that needs gradients
@@ -65,6 +79,9 @@ class Mirror:
         self._stamps: list[tuple[int, int]] = []
         self._order: list[int] = []  # where each tensor is among the members of all buckets
         self._events: dict[tuple[int, int], streams.Event] = {}
+        self._everything: frozenset[int] = frozenset()
+        self._values: dict[int, tuple[list[Any], list[Any]]] = {}  # by lane: its copy of each bucket, and their views
+        self._plan: _Plan | None = None  # of the last call
         with _lock:
             _watch_optimizers()
             _mirrors.add(self)
@@ -85,7 +102,8 @@ class Mirror:
             self.buckets.append((same.pop() if same else Bucket(members, is_loose), run))
         members_in_order = [index for run in runs for index in run]
         self._order = sorted(range(len(specs)), key=members_in_order.__getitem__)
-        self.specs, self._stamps, self.doubts = specs, [], Staleness(sizes)
+        self.specs, self._stamps, self.staleness = specs, [], Staleness(sizes)
+        self._everything, self._values, self._plan = frozenset(range(len(specs))), {}, None
         self._parameters = {index for index in range(count) if sizes[index]}
         self._trained = {index: sizes[index] for index in range(count) if trains[index]}
         self._trained_bytes = sum(self._trained.values())
@@ -100,44 +118,52 @@ class Mirror:
         for lane in () if self._stamps else lanes:  # the host waits for the probes now, and not in some later call
             route.can_read(lane.device, tensors[0].device)
         changed = self._known_changes(tensors)
-        known = [changed | self._not_worth_asking(lane) for lane in lanes]
-        held = self.doubts.settle(tensors, self._sides(lanes, known), route)
-        groups: dict[frozenset[int], list[Lane]] = collections.defaultdict(list)
-        for lane, stale in zip(lanes, known, strict=True):
-            if stale:
-                groups[frozenset(stale)].append(lane)
-        return self._ship(tensors, lanes, groups, held, route)
+        known = [changed | more if (more := self._not_worth_asking(lane)) else changed for lane in lanes]
+        sides = self._sides(lanes, known)
+        held = self.staleness.settle(tensors, sides, route) if sides else {}
+        self.staleness.stepped = {}
+        settled = {side.lane: frozenset(side.stale) for side in sides}
+        stale = {lane.index: settled.get(lane.index, own) for lane, own in zip(lanes, known, strict=True)}
+        devices = {0: tensors[0].device} | {lane.index: lane.device for lane in lanes}
+        if self._plan is None or self._plan.key != (devices, stale, held):
+            self._plan = self._make_plan(devices, stale, held)
+        return self._prepare(self._plan, tensors, lanes, route)
 
     def copies(self, lane: Lane) -> list[BucketCopy]:
         return [bucket.copies[lane.index] for bucket, _ in self.buckets]
 
     def values(self, lane: Lane) -> list[Any]:
         """The lane's copy of each tensor, or None where it has none."""
-        views: list[Any] = []
-        for bucket, indices in self.buckets:
-            views += bucket.copies[lane.index].views if lane.index in bucket.copies else [None] * len(indices)
-        return list(map(views.__getitem__, self._order))
+        copies = [bucket.copies.get(lane.index) for bucket, _ in self.buckets]
+        if copies != self._values.get(lane.index, (None,))[0]:
+            views: list[Any] = []
+            for copy, (_, indices) in zip(copies, self.buckets, strict=True):
+                views += [None] * len(indices) if copy is None else copy.views
+            self._values[lane.index] = copies, list(map(views.__getitem__, self._order))
+        return self._values[lane.index][1]
 
     def held_bytes(self, lane: int) -> int:
         return sum(bucket.tiling.nbytes for bucket, _ in self.buckets if lane in bucket.copies)
 
     def drop(self, lane: int) -> None:
+        self._values.pop(lane, None)
         for bucket, _ in self.buckets:
             bucket.copies.pop(lane, None)
 
-    def _known_changes(self, tensors: list[Tensor]) -> set[int]:
+    def _known_changes(self, tensors: list[Tensor]) -> frozenset[int]:
         versions = _torch.versions(tensors)
         old, self._stamps = self._stamps, list(zip(map(Tensor.data_ptr, tensors), versions, strict=True))
         with _lock:
             stepped, self.stepped, self.ids = self.stepped, set(), list(map(id, tensors))
         if not old or (old == self._stamps and not stepped):
-            return set()
-        changed = {i for i, stamp in enumerate(self._stamps) if stamp != old[i] or self.ids[i] in stepped}
+            return frozenset()
+        signs = map(operator.or_, map(operator.ne, self._stamps, old), map(stepped.__contains__, self.ids))
+        changed = set(itertools.compress(itertools.count(), signs))
         if changed and 3 * sum(map(self._trained.__getitem__, self._trained.keys() - changed)) < self._trained_bytes:
             changed.update(self._trained)  # or skipping a few layers at random would take new schedules at each step
         if changed and self._rest_is_cheap and changed >= self._parameters:
-            return set(range(len(tensors)))
-        return changed
+            return self._everything
+        return frozenset(changed)
 
     def _not_worth_asking(self, lane: Lane) -> set[int]:
         """What the lane lacks. Where a fingerprint is slow, also what can be overwritten without a further copy."""
@@ -145,18 +171,18 @@ class Mirror:
         stale = set()
         for bucket, indices in self.buckets:
             copy = bucket.copies.get(lane.index)
-            if copy is not None:
+            if copy is not None and copy.stream is not stream:
                 copy.move_to(stream)
             if copy is None or (slow and not copy.in_use):
                 stale.update(indices)
         return stale
 
-    def _sides(self, lanes: Sequence[Lane], stale: Sequence[set[int]]) -> list[Side]:
+    def _sides(self, lanes: Sequence[Lane], stale: Sequence[frozenset[int]]) -> list[Side]:
         """The lanes that may have something already. After an ordinary optimizer's step there are none."""
         return [
-            Side(lane.index, self.values(lane), known, self._busy(lane))
+            Side(lane.index, self.values(lane), set(known), self._busy(lane))
             for lane, known in zip(lanes, stale, strict=True)
-            if len(known) < len(self.specs) or lane.index in self.doubts.stepped
+            if len(known) < len(self.specs) or lane.index in self.staleness.stepped
         ]
 
     def _busy(self, lane: Lane) -> set[int]:
@@ -164,50 +190,54 @@ class Mirror:
         copies = ((bucket.copies.get(lane.index), indices) for bucket, indices in self.buckets)
         return {index for copy, indices in copies if copy is None or copy.in_use for index in indices}
 
-    def _ship(
-        self,
-        tensors: list[Tensor],
-        lanes: Sequence[Lane],
-        groups: dict[frozenset[int], list[Lane]],
-        held: dict[int, list[Part]],
-        route: Route,
-    ) -> dict[int, WeightEvents]:
-        devices = {0: tensors[0].device} | {lane.index: lane.device for lane in lanes}
+    def _make_plan(
+        self, devices: dict[int, torch.device], stale: dict[int, frozenset[int]], held: dict[int, list[Part]]
+    ) -> _Plan:
         seats = {index: seat for seat, index in enumerate(devices)}
-        departure = PendingBroadcast(devices.values())
-        arrivals = {index: WeightEvents(device, len(tensors), departure) for index, device in devices.items()}
-        buffers: list[Tensor] = []
-        shipments, events = [], []
-        holders = collections.defaultdict(list)
+        timetables = {index: Timetable([-1] * len(self.specs), [], []) for index in devices}
+        groups, holders = collections.defaultdict(list), collections.defaultdict(list)
+        for lane, own in stale.items():
+            groups[own].append(lane)
         for holder, parts in held.items():
             for index, start, stop in parts:
                 holders[index].append((start, stop, seats[holder]))
-        for bucket, indices in self.buckets:
-            for stale, group in groups.items():
-                members = tuple(member for member, index in enumerate(indices) if index in stale)
-                if not members:
-                    continue
-                sent = [indices[member] for member in members]
-                buffers += map(tensors.__getitem__, sent)
-                for lane in group:
-                    buffers += bucket.writable(lane, keep=len(members) < len(indices)).buffers
-                receivers = [lane.index for lane in group]
-                ends = tuple(map(seats.__getitem__, receivers))
-                had = [Held(m, *own) for m in members for own in holders[indices[m]] if own[2] in ends] if held else []
-                shipments.append(Shipment(bucket.tiling, bucket.is_loose, members, ends, tuple(sorted(had))))
-                for index in (0, *receivers):
-                    events.append(self._event(index, devices[index], len(arrivals[index].events)))
-                    arrivals[index].expect(sent, events[-1])
-        if shipments:
-            schedule = plan_broadcast(route, tuple(devices.values()), tuple(shipments))
-            if schedule.steps:
-                departure.send = functools.partial(issue, schedule, buffers, route, events)
+        shipments, loads, events = [], [], []
+        for (bucket, indices), (own, receivers) in itertools.product(self.buckets, groups.items()):
+            if not (members := tuple(member for member, index in enumerate(indices) if index in own)):
+                continue
+            sent, ends = [indices[member] for member in members], tuple(map(seats.__getitem__, receivers))
+            had = [Held(m, *part) for m in members for part in holders[indices[m]] if part[2] in ends] if held else []
+            shipments.append(Shipment(bucket.tiling, bucket.is_loose, members, ends, tuple(sorted(had))))
+            loads.append((bucket, sent, receivers))
+            for lane in (0, *receivers):
+                slots, waits, handles = timetables[lane]
+                for position in sent:
+                    slots[position] = len(waits)
+                waits.append(event := self._event(lane, devices[lane], len(waits)))
+                events.append(event)
+                handles += [] if event is None else [event.cuda_event]
+        return _Plan((devices, stale, held), tuple(shipments), loads, events, timetables)
+
+    def _prepare(
+        self, plan: _Plan, tensors: list[Tensor], lanes: Sequence[Lane], route: Route
+    ) -> dict[int, WeightEvents]:
+        devices, by_index = plan.key[0], {lane.index: lane for lane in lanes}
+        broadcast = PendingBroadcast(devices.values())
+        arrivals = {index: WeightEvents(devices[index], own, broadcast) for index, own in plan.timetables.items()}
+        buffers: list[Tensor] = []
+        for bucket, sent, receivers in plan.loads:
+            buffers += map(tensors.__getitem__, sent)
+            for lane in receivers:
+                buffers += bucket.writable(by_index[lane], keep=len(sent) < len(bucket.tiling.sizes)).buffers
+        if plan.shipments and (schedule := plan_broadcast(route, tuple(devices.values()), plan.shipments)).steps:
+            broadcast.send = functools.partial(issue, schedule, buffers, route, plan.events)
+            if logger.isEnabledFor(logging.DEBUG):
+                counts = {f"lane {lane}": len(own) for lane, own in plan.key[1].items()}
+                logger.debug("Sending weights, of %d in all: %s", len(tensors), counts)
         # Whatever happens to the call, the lanes' streams own these blocks again when it ends.
         route.defer(functools.partial(_close, list(arrivals.values()), buffers))
-        for index, own in arrivals.items():
-            own.open(self._mark_prepared(index, devices[index]) if index else None)
-        if shipments and kernels.extension_for(devices[0]) is None:  # Python would contend with the lanes for the GIL
-            departure()
+        if broadcast.send and kernels.extension_for(devices[0]) is None:  # Python would contend with the lanes
+            broadcast.start()
         return arrivals
 
     def _event(self, lane: int, device: torch.device, slot: int) -> streams.Event:
@@ -215,12 +245,6 @@ class Mirror:
         if (lane, slot) not in self._events:
             self._events[lane, slot] = streams.mark(streams.side(device, "in"))
         return self._events[lane, slot]
-
-    def _mark_prepared(self, lane: int, device: torch.device) -> streams.Event:
-        """A lane's own stream mends the copies that are not sent."""
-        if (event := self._event(lane, device, -1)) is not None:
-            event.record(streams.of(device))
-        return event
 
 
 def _close(arrivals: Sequence[WeightEvents], _buffers: Sequence[Tensor]) -> None:

@@ -1,124 +1,35 @@
-"""Gradients on their way from the lanes to the user's weights, bucket by bucket, while backward is still running.
+"""Gradients on their way from the lanes to the user's weights, group by group, while backward is still running.
 
-    weights -> Finish -> one Pack for each lane and call -> that lane's weights
+    weights -> Finish -> Start -> one Pack for each lane and call -> that lane's weights
 
-In backward, a Pack runs on its lane's thread as soon as its gradients exist, and puts them in one flat tensor. The last
-one starts the sum on side streams. Finish runs last of all, so that the first device waits for the sum only when it
-has nothing else to do. The edges only order the nodes: the data goes through the Reduction, or autograd would make one
+In backward, a Pack runs on its lane's thread as soon as its gradients exist, and puts them in one flat tensor. Start
+runs once they all have, and begins the sum on side streams. Its output is on the CPU, so it takes the thread that
+called backward, which is idle. Finish runs last of all, so that the first device waits for the sum only when it has
+nothing else to do. The edges only order the nodes: the data goes through the Reduction, or autograd would make one
 stream wait for every gradient of every lane.
 
-The sum of the lanes' flat gradients, on side streams, into the first device's.
+Where the followers' binary is loaded, the Packs are those of `follow/packs.h`, and the lanes' threads need no GIL.
 """
 
 from __future__ import annotations
 
 import collections
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import TensorWeakRef
 
 from .. import _torch, forks, kernels
-from ..links import Route, collectives, issue, place, streams
-from ..links.builder import Builder
+from ..links import Route, place, streams
 from ..links.flat_layout import Spec, Tiling
-from ..links.schedule import Schedule
-from ..links.transfer import Cut, scatter_many
+from ..links.transfer import Split, scatter_many
 from ..plan import Lane
 from ..thresholds import LARGE_BYTES
 from .buckets import aliases
-
-
-class Term(NamedTuple):
-    """One lane's gradients, in memory that nothing else uses. `stream` owns it, and has filled it at `ready`."""
-
-    flat: Tensor
-    stream: streams.Stream
-    ready: streams.Event
-
-
-class _Loan:
-    """Memory that the sums of one backward pass are using. Its owners wait for them only when that ends.
-
-    `record_stream` would keep each block from the next step for as long as the host is ahead of the devices.
-    """
-
-    def __init__(self, work: streams.Stream) -> None:
-        self._work = work  # every step of a sum comes before one on this stream
-        self.terms: list[Term] = []
-        self.scratch: list[Tensor] = []
-
-    def settle(self) -> None:
-        if self.terms:
-            done = streams.mark(self._work)
-            for owner in {id(term.stream): term.stream for term in self.terms}.values():
-                streams.wait(owner, done)
-        self.terms, self.scratch = [], []
-
-    __del__ = settle  # a backward that fails drops its callbacks
-
-
-_loans: weakref.WeakValueDictionary[tuple[int, torch.device], _Loan] = weakref.WeakValueDictionary()
-_lending = forks.lock()
-
-
-def _loan_for(device: torch.device) -> _Loan:
-    key = _torch.backward_id(), device
-    with _lending:
-        if (loan := _loans.get(key)) is None:
-            loan = _loans[key] = _Loan(streams.side(device, "work"))
-            _torch.after_backward(loan.settle)
-    return loan
-
-
-def start_sum(
-    terms: Sequence[Term], home: streams.Stream, device: torch.device, route: Route, *, stay_wide: bool
-) -> tuple[Tensor, streams.Event]:
-    """In a backward pass: add the terms in order. After the event, the total belongs to `home`, a stream of `device`.
-
-    With `stay_wide`, a sum of 16-bit terms is left in float32, for the caller to add to others.
-    """
-    last = terms[-1]
-    dtype = last.flat.dtype
-    out_dtype = torch.promote_types(dtype, torch.float32) if stay_wide and len(terms) > 1 else dtype
-    in_place = last.flat.device == device and last.stream is home and out_dtype is dtype
-    if in_place and len(terms) == 1:
-        return last.flat, None
-    devices = tuple(term.flat.device for term in terms)
-    if not in_place:
-        with streams.using([home]):
-            terms = [
-                *terms,
-                Term(torch.empty_like(last.flat, dtype=out_dtype, device=device), home, streams.mark(home)),
-            ]
-    schedule = _plan(route, devices, None if in_place else device, last.flat.nbytes, dtype, out_dtype)
-    loan = _loan_for(device)
-    loan.terms += terms
-    loan.scratch = issue(schedule, [term.flat for term in terms], route, [term.ready for term in terms])
-    return terms[-1].flat, streams.mark(streams.side(device, "work"))
-
-
-def _plan_sum(
-    route: Route,
-    devices: Sequence[torch.device],
-    apart: torch.device | None,
-    nbytes: int,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
-) -> tuple[Builder, Schedule]:
-    """The buffers are the terms, and then the total if it lies `apart`. Each comes with its event."""
-    builder = collectives.start([*devices, apart] if apart else devices, route)
-    terms = [builder.buffer(device, nbytes, after_event=True) for device in devices]
-    out = builder.buffer(apart, nbytes // dtype.itemsize * out_dtype.itemsize, after_event=True) if apart else terms[-1]
-    collectives.reduce(builder, terms, dtype.to_real(), out, out_dtype.to_real())
-    builder.give_back([out], "work")
-    return builder, builder.build()
-
-
-_plan = collectives.Planned(_plan_sum, capacity=512)  # one for each size of bucket
+from .sums import Term, start_sum
 
 
 class GradientGroup:
@@ -130,7 +41,8 @@ class GradientGroup:
         self._strides = [spec.strides for spec in self.specs]
         self.travels_as_is = len(indices) == 1 and self.specs[0].nbytes >= LARGE_BYTES
         self._tiling = Tiling(self.specs)
-        self._open: Callable[[], Tensor | None] = lambda: None
+        self.last: Callable[[], Tensor | None] = lambda: None  # the token of the last call's reduction
+        self.sources: dict[int, tuple[int, streams.Stream, streams.Event]] = {}  # a lane and its stream, by an event
 
     def tiling(self, members: tuple[int, ...]) -> Tiling:
         return self._tiling if len(members) == len(self.specs) else Tiling([self.specs[member] for member in members])
@@ -148,27 +60,20 @@ class GradientGroup:
         except RuntimeError:  # a sparse gradient has no address
             return False
 
-    def open(self, weights: Sequence[Tensor], call: ReducerCall) -> tuple[Reduction, Tensor]:
-        """The reduction for a call, and the token that each lane's Pack hangs on.
-
-        A call joins an earlier one that still awaits its backward, so that their gradients add up on the lanes.
-        """
-        reduction = Reduction(self, call)
-        token = _Finish.apply(reduction, *weights)
-        earlier = self._open()
-        if earlier is not None and earlier.grad_fn.next_functions == token.grad_fn.next_functions:  # type: ignore[union-attr]
-            other: Reduction = earlier.grad_fn.reduction  # type: ignore[union-attr]
-            if other.admit(call):
-                return other, earlier
-        _torch.set_priority(token.grad_fn, _torch.LAST)
-        self._open = weakref.ref(token)
-        return reduction, token
+    @forks.cached_property
+    def handle(self) -> Tensor:
+        """Its twin in C++."""
+        size = self.dtype.itemsize
+        length = (self.specs[0].nbytes if self.travels_as_is else self._tiling.nbytes) // size
+        flat = torch.empty(length, dtype=self.dtype, device="meta")
+        places = zip(self.specs, self._tiling.offsets, strict=True)
+        forms = [flat.as_strided(spec.shape, spec.strides, offset // size) for spec, offset in places]
+        return torch.ops.dpfast_tape.group(self.indices, forms, length, self.travels_as_is)  # type: ignore[no-any-return]
 
 
 class ReducerCall(NamedTuple):
     """What the reductions of one call share."""
 
-    lanes: int
     home: torch.device
     stream: streams.Stream
     route: Route
@@ -177,11 +82,58 @@ class ReducerCall(NamedTuple):
     passes: set[int] | None  # under DistributedDataParallel: the backward passes that came through the call's outputs
 
 
+class Reducer:
+    """One partition of the weights that need gradients. It lasts from call to call."""
+
+    def __init__(self, groups: list[GradientGroup]) -> None:
+        self._groups = groups
+        self._events: dict[tuple[int, streams.Stream], list[int]] = {}
+
+    def open(self, tensors: Sequence[Tensor], call: ReducerCall) -> list[tuple[Reduction, Tensor]]:
+        """For each group: the reduction that serves this call, and the token that each lane's Pack hangs on.
+
+        A call joins an earlier one that still awaits its backward, so that their gradients add up on the lanes.
+        """
+        reductions = [Reduction(group, call) for group in self._groups]
+        ends = [_Finish.apply(own, *map(tensors.__getitem__, own.group.indices)) for own in reductions]
+        # A backward that reaches one weight then reaches them all.
+        joint = torch.cat(ends) if call.zeros_for_unused and ends else None
+        opened = []
+        for reduction, end in zip(reductions, ends, strict=True):
+            earlier, finish = reduction.group.last(), end.grad_fn
+            start: Any = None if earlier is None else earlier.grad_fn
+            if start is None or start.finish.next_functions != finish.next_functions or not start.reduction.admit(call):
+                earlier = _Start.apply(reduction, finish, end if joint is None else joint)
+                start, reduction.group.last = earlier.grad_fn, TensorWeakRef(earlier)
+                _torch.set_priority(start, _torch.FIRST)
+            _torch.set_priority(finish, _torch.LAST)
+            opened.append((start.reduction, earlier))
+        return opened  # type: ignore[return-value]
+
+    def inboxes(self, reductions: Sequence[tuple[Reduction, Tensor]]) -> list[Tensor]:
+        """Where the Packs in C++ leave what they have, for each reduction."""
+        if lacking := [reduction for reduction, _ in reductions if reduction.inbox is None]:
+            made = torch.ops.dpfast_tape.inboxes([reduction.group.handle for reduction in lacking])
+            for reduction, inbox in zip(lacking, made, strict=True):
+                reduction.inbox = inbox
+        return [reduction.inbox for reduction, _ in reductions]  # type: ignore[misc]
+
+    def events(self, lane: int, stream: streams.Stream) -> list[int]:
+        """CUDA's handles of the events that the lane's Packs in C++ record. A later call may record them anew."""
+        if (handles := self._events.get((lane, stream))) is None:
+            handles = []
+            for group in self._groups:
+                event: Any = streams.mark(stream)
+                group.sources[event.cuda_event] = lane, stream, event
+                handles.append(event.cuda_event)
+            self._events[lane, stream] = handles
+        return handles
+
+
 class _Pass:
     """What one backward pass has brought so far. Reentrant checkpoints make many, each with a few gradients."""
 
-    def __init__(self, awaited: int) -> None:
-        self.awaited = awaited
+    def __init__(self) -> None:
         self.terms: dict[tuple[tuple[int, ...], int, int], Term] = {}  # by members, lane and stream
         self.loose: list[tuple[int, int, Tensor, streams.Stream]] = []  # sparse, or to be differentiated again
         self.sums: list[tuple[tuple[int, ...], Tensor, streams.Event]] = []
@@ -192,23 +144,16 @@ class Reduction:
 
     def __init__(self, group: GradientGroup, call: ReducerCall) -> None:
         self.group, self._call = group, call
-        self._packs: list[weakref.ref[Any]] = []
+        self.inbox: Tensor | None = None
         self._passes: dict[int, _Pass] = {}
-        self._is_shared = self._has_run = False
-        self._lock = forks.lock()
+        self._has_run = False
 
     def admit(self, call: ReducerCall) -> bool:
         """Serve a further call too, if no backward has begun."""
-        with self._lock:
-            if (
-                self._has_run
-                or call.stream is not self._call.stream
-                or (call.passes, self._call.passes) != (None, None)
-            ):
-                return False
-            self._call, self._is_shared = call, True
-            self._packs = [pack for pack in self._packs if pack() is not None]
-            return True
+        if self._has_run or call.stream is not self._call.stream or (call.passes, self._call.passes) != (None, None):
+            return False
+        self._call = call
+        return True
 
     def attach(self, token: Tensor, lane: Lane, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The lane's weights, as tensors whose gradients come here."""
@@ -223,37 +168,32 @@ class Reduction:
         return attached
 
     def expect(self, node: Any, token: Tensor) -> None:
-        """`node` will make one deposit. A later call can join this reduction for as long as the node lives."""
+        """`node` will make a deposit. A later call can join this reduction for as long as the node lives."""
         vars(node).setdefault("tokens", []).append(token)
-        self._packs.append(weakref.ref(node))
 
     def deposit(self, lane: Lane, grads: Sequence[Tensor | None], *, borrowed: bool = True, fit: bool = False) -> None:
         """Take a lane's gradients, on its current stream. Unless they are `borrowed`, their memory may be kept.
 
         `fit` says that the caller has asked `group.fits` about these very tensors before.
         """
-        this, group, stream = self._pass(), self.group, streams.of(lane.device)
-        members, dense = group.everyone, grads
-        if torch.is_grad_enabled() or not (fit or group.fits(grads)):
-            members, dense = self._sort(lane, grads, this, stream)
-        if members:
-            flat = self._flatten(members, dense, borrowed)  # type: ignore[arg-type]
-        with self._lock:
-            if members:
-                key = members, lane.index, id(stream)
-                if (earlier := this.terms.get(key)) is not None:
-                    kernels.sum_into(earlier.flat, [earlier.flat, flat])
-                this.terms[key] = Term(flat if earlier is None else earlier.flat, stream, streams.mark(stream))
-            this.awaited -= 1
-            if not this.awaited:
-                self._reduce(this)
+        self._take(lane.index, streams.of(lane.device), grads, borrowed, fit)
+
+    def start(self) -> None:
+        """Once every Pack of this pass has run. Lanes that used different weights are summed apart."""
+        this, call = self._pass(), self._call
+        if self.inbox is not None:
+            self._collect(this)
+        chains: dict[tuple[int, ...], list[Term]] = collections.defaultdict(list)
+        for key in sorted(this.terms, key=lambda key: (key[0], -key[1])):
+            chains[key[0]].append(this.terms.pop(key))
+        for members, terms in chains.items():
+            total = start_sum(terms, call.stream, call.home, call.route, stay_wide=len(chains) > 1)
+            this.sums.append((members, *total))
 
     def finish(self) -> list[Tensor | None]:
         group, call = self.group, self._call
         grads: list[Any] = [None] * len(group.specs)
-        with self._lock:
-            this = self._passes.pop(_torch.backward_id(), None) or _Pass(0)
-            self._reduce(this)  # if some lane had no gradients in this pass
+        this = self._passes.pop(_torch.backward_id(), None) or _Pass()
         terms: list[tuple[int, Tensor]] = []
         for members, total, ready in this.sums:
             streams.wait(call.stream, ready)
@@ -276,18 +216,34 @@ class Reduction:
                 "A reentrant checkpoint inside FastDataParallel gives its gradients in parts, and "
                 "DistributedDataParallel would average the first part only. Pass use_reentrant=False."
             )
-        if (this := self._passes.get(key)) is not None:
-            return this
-        with self._lock:
-            if key not in self._passes:
-                # Only how early the sum starts rests on this count: Finish adds whatever is left.
-                packs = filter(None, (pack() for pack in self._packs))
-                self._passes[key] = _Pass(sum(map(_torch.will_run, packs)) if self._is_shared else self._call.lanes)
-                self._has_run = True
-            return self._passes[key]
+        self._has_run = True
+        return self._passes.get(key) or self._passes.setdefault(key, _Pass())
+
+    def _collect(self, this: _Pass) -> None:
+        group, count = self.group, len(self.group.specs)
+        events, flats, others, grads = torch.ops.dpfast_tape.collect(self.inbox)
+        for (lane, stream, ready), flat in zip(map(group.sources.__getitem__, events), flats, strict=True):
+            if (key := (group.everyone, lane, id(stream))) in this.terms:
+                with streams.using([stream]):
+                    _add(this.terms, key, flat, stream)
+            else:
+                this.terms[key] = Term(flat, stream, ready)
+        for at, (lane, stream, _) in enumerate(map(group.sources.__getitem__, others)):
+            with streams.using([stream]):
+                self._take(lane, stream, grads[at * count : (at + 1) * count], borrowed=True, fit=False)
+
+    def _take(
+        self, lane: int, stream: streams.Stream, grads: Sequence[Tensor | None], borrowed: bool, fit: bool
+    ) -> None:
+        """It takes no lock: one lane's deposits of one pass come from one thread."""
+        this, members, dense = self._pass(), self.group.everyone, grads
+        if torch.is_grad_enabled() or not (fit or self.group.fits(grads)):
+            members, dense = self._sort(lane, grads, this, stream)
+        if members:
+            _add(this.terms, (members, lane, id(stream)), self._flatten(members, dense, borrowed), stream)  # type: ignore[arg-type]
 
     def _sort(
-        self, lane: Lane, grads: Sequence[Tensor | None], this: _Pass, stream: streams.Stream
+        self, lane: int, grads: Sequence[Tensor | None], this: _Pass, stream: streams.Stream
     ) -> tuple[tuple[int, ...], list[Tensor]]:
         """The members whose gradients can be packed, and those in the weights' layout. The others go one by one."""
         members, dense = [], []
@@ -295,7 +251,7 @@ class Reduction:
             if grad is None:
                 continue
             if torch.is_grad_enabled() or grad.layout is not torch.strided:
-                this.loose.append((lane.index, member, grad, stream))
+                this.loose.append((lane, member, grad, stream))
             else:
                 members.append(member)
                 dense.append(_laid_out(grad, spec))
@@ -310,16 +266,6 @@ class Reduction:
         kernels.pack(flat, grads, tiling.offsets)
         return flat
 
-    def _reduce(self, this: _Pass) -> None:
-        """Lanes that used different weights are summed apart, and meet on the first device."""
-        chains: dict[tuple[int, ...], list[Term]] = collections.defaultdict(list)
-        for key in sorted(this.terms, key=lambda key: (key[0], -key[1])):
-            chains[key[0]].append(this.terms.pop(key))
-        call = self._call
-        for members, terms in chains.items():
-            total = start_sum(terms, call.stream, call.home, call.route, stay_wide=len(chains) > 1)
-            this.sums.append((members, *total))
-
     def _fetch(self, loose: list[tuple[int, int, Tensor, streams.Stream]]) -> list[tuple[int, Tensor]]:
         if not loose:
             return []
@@ -327,10 +273,17 @@ class Reduction:
         dense = [(member, grad) for _, member, grad, _ in loose if grad.layout is torch.strided]
         sparse = [(member, grad) for _, member, grad, _ in loose if grad.layout is not torch.strided]
         with streams.using({stream for *_, stream in loose}):
-            cuts = [Cut(grad.clone() if _torch.is_lazy_value(grad) else grad, None) for _, grad in dense]
+            cuts = [Split(grad.clone() if _torch.is_lazy_value(grad) else grad, None) for _, grad in dense]
             moved = scatter_many(cuts, [home], route)
             terms = [(member, piece) for (member, _), (piece,) in zip(dense, moved, strict=True)]
             return terms + [(member, place(grad, home, route)) for member, grad in sparse]
+
+
+def _add(terms: dict[Any, Term], key: Any, flat: Tensor, stream: streams.Stream) -> None:
+    """On `stream`, which is current."""
+    if (earlier := terms.get(key)) is not None:
+        kernels.sum_into(earlier.flat, [earlier.flat, flat])
+    terms[key] = Term(flat if earlier is None else earlier.flat, stream, streams.mark(stream))
 
 
 def _is_plain(grad: Tensor) -> bool:
@@ -363,6 +316,21 @@ class _Finish(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: None) -> Any:
         return None, *ctx.reduction.finish()
+
+
+class _Start(torch.autograd.Function):
+    """Begins the sum."""
+
+    @staticmethod
+    def forward(ctx: Any, reduction: Reduction, finish: Any, _: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.reduction, ctx.finish = reduction, finish
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> Any:
+        ctx.reduction.start()
+        return None, None, None
 
 
 class _Pack(torch.autograd.Function):

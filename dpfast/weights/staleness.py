@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from ..links import Route
-from ..links.verify import Claim, can_repair, find_stale, repair
+from ..links.verify import CopySet, can_repair, find_stale, repair
 from ..thresholds import CHEAP_BYTES
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Side(NamedTuple):
 
 
 class Staleness:
-    """The devices settle them where they can, so that the host may run ahead.
+    """The devices settle it where they can, so that the host may run ahead.
 
     Now and then the host asks, since weights that keep changing unseen are better served by a broadcast.
     """
@@ -45,41 +45,43 @@ class Staleness:
 
     def settle(self, tensors: Sequence[Tensor], sides: Sequence[Side], route: Route) -> dict[int, list[Part]]:
         """Add what differs to each side's `stale`. Returns, by lane, the parts of stale tensors that it has already."""
-        stepped, self.stepped = self.stepped, {}
+        stepped = self.stepped
         doubtful = [side for side in sides if len(side.stale) < len(tensors)]
-        asked, claims = self._about_the_rest(tensors, doubtful)
+        asked, sets = self._for_the_rest(tensors, doubtful)
         held = {}
         for lane, values, stale, busy in sides:
             usable = stale - busy if lane in stepped else ()
             if parts := sorted(part for part in stepped.get(lane, ()) if part.position in usable):
                 held[lane] = parts
                 positions, ranges = [part.position for part in parts], tuple(part[1:] for part in parts)
-                claims.append(Claim(_picked(tensors, positions), _picked(values, positions), ranges))
+                sets.append(CopySet(_picked(tensors, positions), _picked(values, positions), ranges))
         may_trust = not doubtful or (self._trust and all(side.busy <= side.stale for side in doubtful))
-        if claims and may_trust and can_repair(claims, route):
+        if sets and may_trust and can_repair(sets, route):
             self._trust -= bool(doubtful)
-            repair(claims, route)
+            repair(sets, route)
             return held
         if not doubtful:  # the parts alone would save less time than the wait costs
             return {}
-        verdicts, surprises = find_stale(claims, route), set()
+        verdicts, surprises = find_stale(sets, route), set()
         for side, positions, wrong in zip(doubtful, asked, verdicts, strict=False):
             side.stale.update(_picked(positions, wrong))
             surprises.update(_picked(positions, wrong))
         self._trust = TRUSTED_CALLS if sum(self._ranges[position][1] for position in surprises) <= CHEAP_BYTES else 0
         return {lane: held[lane] for lane, wrong in zip(held, verdicts[len(doubtful) :], strict=True) if not wrong}
 
-    def _about_the_rest(self, tensors: Sequence[Tensor], sides: Sequence[Side]) -> tuple[list[list[int]], list[Claim]]:
-        """For each side: the positions that are not stale, and the claim that those are current."""
+    def _about_the_rest(
+        self, tensors: Sequence[Tensor], sides: Sequence[Side]
+    ) -> tuple[list[list[int]], list[CopySet]]:
+        """For each side: the positions that are not stale, and those copies with their originals."""
         asked: list[list[int]] = []
-        claims: list[Claim] = []
+        sets: list[CopySet] = []
         for number, side in enumerate(sides):
             if not number or side.stale != sides[number - 1].stale:
                 positions = sorted(set(range(len(tensors))) - side.stale)
                 originals, ranges = _picked(tensors, positions), tuple(_picked(self._ranges, positions))
             asked.append(positions)
-            claims.append(Claim(originals, _picked(side.values, positions), ranges))
-        return asked, claims
+            sets.append(CopySet(originals, _picked(side.values, positions) if side.stale else side.values, ranges))
+        return asked, sets
 
 
 def _picked(items: Sequence[T], positions: Sequence[int]) -> list[T]:

@@ -155,7 +155,7 @@ def test_a_dry_recording_has_the_work_of_a_real_one(contestant):
     assert {entry.work.flops for entry in forward} == {2 * 8 * 14 * 14 * 3 * 16 * 16}
     assert {entry.free for entry in forward} == {contestant == "graphs"}
     # Once the process has had a wrapper, dpfast's hooks run in every step, with or without one.
-    measured = {x.tag for x in dry if x.effort.measured} - {"_torch.compiler", "_torch.stream_uses", "replicas.mirror"}
+    measured = {x.tag for x in dry if x.effort.measured} - {"_torch.compiler", "_torch.stream_uses", "weights.mirror"}
     assert measured >= {"model", "torch.optim"}
     assert (measured == {"model", "torch.optim"}) == (contestant == "one")
     assert any(entry.effort.native_calls for entry in dry) == (contestant not in ("one", "no_extension"))

@@ -57,9 +57,9 @@ def test_two_builds_share_the_work_after_one_was_killed_and_the_sanitizers_find_
             "--capture=sys",
             "tests/follow/test_followers.py",
             "-k",
-            "changing or differ or error or stop",
+            "changing or differ or error or stop or add_up or users_module",
         ),
         TORCH_EXTENSIONS_DIR=str(tmp_path),
         **checked,
     )
-    assert "10 passed" in output
+    assert "13 passed" in output

@@ -1,9 +1,13 @@
 """Followers equal Python lanes bit for bit, and a lane that cannot follow runs the Python."""
 
+import contextlib
 import copy
 import ctypes
 import gc
 import signal
+import sys
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +19,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from dpfast.follow import Tape
+from dpfast.weights.reducer import Reduction
 from tests import vgpu
 from tests.machine import lanes
 from tests.oracle import HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, tensors, wrap
@@ -192,11 +197,116 @@ def test_a_follower_waits_for_each_weight(waits, monkeypatch):
         model(x)
     if not waits:
         follow = Tape.follow
-        monkeypatch.setattr(Tape, "follow", lambda self, own, device, _, *rest: follow(self, own, device, [], *rest))
+        monkeypatch.setattr(Tape, "follow", lambda self, seat: follow(self, seat._replace(arrivals=())))
     model.load_state_dict(copy.deepcopy(model.state_dict()))
     with vgpu.trace(expect_races=True) as trace:
         model(x)
     assert (bool(trace.races), model.report().followed) == (not waits, 2)
+
+
+def test_the_first_lane_runs_on_the_users_module_as_one_device_would():
+    def forward(self, x):
+        weight = self.net.weight
+        same = weight.contiguous() is weight and weight.to(x.dtype) is weight
+        return F.linear(x, torch.cat([weight, weight])) * (2 if same else 3)
+
+    model, bare = pair(Function(forward, net=linear()))
+    for _ in range(6):
+        assert_same_step(model, bare, randn(8, 4))
+    assert model.report().followed == 4
+
+
+CHANGES = {
+    "a new weight": lambda net: setattr(net.net[0], "weight", nn.Parameter(net.net[0].weight.detach() * 2)),
+    "a new layer": lambda net: net.net.__setitem__(1, nn.Sigmoid()),
+    "a further layer": lambda net: net.net.append(copy.deepcopy(net.net[0])),
+    "a frozen weight": lambda net: net.net[0].bias.requires_grad_(False),
+    "a tensor for a number": lambda net: setattr(net, "scale", torch.full((4,), 3.0, device=HOME)),
+    "another tensor": lambda net: setattr(net, "shift", net.shift + 1),
+    "a list's member": lambda net: net.listed.__setitem__(0, net.listed[0] * 2),
+    "a hook": lambda net: net.net[0].register_forward_pre_hook(lambda _, args: args[0] * 2),
+    "eval": lambda net: net.eval(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_settled_call_sees_each_change_to_the_module(change):
+    def forward(self, x):
+        return self.net(x) * self.scale * (1 + self.training) + self.shift + self.listed[0]
+
+    model, bare = pair(Function(forward, net=nn.Sequential(linear(), nn.Tanh())))
+    for net in (model.module, bare):
+        net.scale, net.shift, net.listed = 4, torch.ones(4, device=HOME), [torch.ones(4, device=HOME)]
+    for call in range(10):
+        for net in (model.module, bare) if call == 6 else ():
+            CHANGES[change](net)
+        assert_same_step(model, bare, randn(8, 4))
+    assert (model.report().followed >= 4, model.report().ran_once) == (True, {})
+
+
+def test_a_write_that_begins_with_a_new_length_is_kept_once():
+    def forward(self, x):
+        if x.shape[1] > 5:
+            self.long_calls += 1
+        return self.net(x)
+
+    model, bare = pair(Function(forward, net=linear()))
+    model.module.long_calls = bare.long_calls = 0
+    for length in (2, 3, 4, 5, 6, 7, 7, 3):
+        assert_same_step(model, bare, randn(8, length, 4))
+        assert model.module.long_calls == bare.long_calls
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_calls_before_one_backward_add_up_as_with_python_lanes(large, monkeypatch):
+    width, found = 512 if large else 4, []
+    module, x = Function(lambda self, x: self.net(x), net=linear(width, width), unused=linear()), randn(8, width)
+    for follow in "10":
+        monkeypatch.setenv("DPFAST_FOLLOW", follow)
+        model = wrap(copy.deepcopy(module))
+        for _ in range(2):
+            sum(model(x * scale).sin().sum() for scale in (1, 2, 3)).backward()
+        found.append(grads(model))
+    assert_close(*found, rtol=0, atol=0)
+
+
+def test_backward_takes_the_gil_on_no_other_lanes_thread():
+    model, callers = wrap(mlp()), set()
+    for _ in range(3):
+        loss = model(randn(8, 4)).sum()
+    start = Reduction.start
+    with (
+        mock.patch.object(Reduction, "start", lambda self: callers.add(threading.current_thread()) or start(self)),
+        mock.patch.object(Reduction, "deposit", side_effect=AssertionError),
+    ):
+        loss.backward()
+    assert callers == {threading.current_thread()}
+
+
+@pytest.mark.virtual
+def test_the_python_of_a_steady_forward_hardly_grows_with_the_lanes():
+    """Each further lane costs a fixed number of Python calls, whatever the size of the model."""
+
+    def calls(layers, count):
+        model, x, seen = wrap(nn.Sequential(*(linear() for _ in range(layers))), count), randn(8, 4), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(7):
+            with python_calls(seen) if step == 6 else contextlib.nullcontext():
+                output = model(x)
+            output.sum().backward()
+            optimizer.step()
+        return len(seen)
+
+    assert calls(40, 4) - calls(40, 2) <= calls(4, 4) - calls(4, 2) + 20
+
+
+@contextlib.contextmanager
+def python_calls(seen):
+    sys.setprofile(lambda _, event, __: seen.append(event) if event == "call" else None)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def test_a_print_shows_every_lane_in_every_call(capsys):

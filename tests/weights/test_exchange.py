@@ -218,7 +218,7 @@ class CtrlC:
 def test_ctrl_c_anywhere_in_an_exchange_is_raised_and_the_next_step_is_right(
     backend, monkeypatch, devices, peer_access
 ):
-    """Backward runs on the calling thread only for CPU lanes."""
+    """On GPUs, the calling thread's only part in backward is to start the sums."""
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 160)
     module, x = mlp().to(devices[0]), randn(6, 4).to(devices[0])
     model, bare = dpfast.FastDataParallel(module, devices, peer_access=peer_access), copy.deepcopy(module)
@@ -230,7 +230,7 @@ def test_ctrl_c_anywhere_in_an_exchange_is_raised_and_the_next_step_is_right(
         with fault:
             net(x).sin().sum().backward()
 
-    for _ in range(4):
+    for _ in range(6):
         step(model, whole := CtrlC(-1))
     for chance in range(1, whole.chances * 9 // 10, whole.chances // 17):
         with pytest.raises(KeyboardInterrupt):

@@ -28,9 +28,8 @@ from ..watch.journal import SET_DATA
 from ..watch.path import Step, site_of
 from ..weights import LaneWeights
 from .engine import Engine, Steps
-from .losses import Losses
-from .outputs import Results
-from .parts import Part, find_parts, marking
+from .outputs import Losses, Results
+from .parts import Method, find_parts, marking
 from .spread import Lanes, Spread, Wrap, first_spread, is_spread
 from .subtrees import Choices, Subtrees
 
@@ -267,7 +266,7 @@ def _pushing(functions: list[Any], operators: list[Any]) -> Generator[None]:
         yield
 
 
-def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.AbstractContextManager[Sequence[Part]]:
+def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.AbstractContextManager[Sequence[Method]]:
     """In what `whole_batch` names, BatchNorm and losses see all rows too. A wrapper inside the module has its own."""
 
     @contextlib.contextmanager
@@ -294,10 +293,10 @@ def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.A
     return marking(parts, whole)
 
 
-def _encoders(snapshot: ModuleSnapshot) -> list[Part]:
+def _encoders(snapshot: ModuleSnapshot) -> list[Method]:
     """A function mode keeps torch's encoder from its path for inference, which gives other values in the padding."""
     encoders = (own for own in snapshot.modules if isinstance(own, nn.TransformerEncoder) and not own.training)
-    return [Part(own, "forward", "") for own in encoders]
+    return [Method(own, "forward", "") for own in encoders]
 
 
 def _states(root: nn.Module) -> Iterable[dict[str, Any]]:

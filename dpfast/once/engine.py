@@ -14,13 +14,11 @@ from ..lanes.randomness import separate_streams
 from ..links import Route, streams
 from ..rules import Cut, Pool
 from ..thresholds import POOLED_BYTES, RECUT_BYTES
-from .copies import Copies, sent
-from .losses import Losses
-from .norms import Norms
-from .rewrites import REWRITES
+from .exchange import Copies, Sums, pooled, sent
+from .outputs import Losses
+from .rewrites import REWRITES, Norms
 from .spread import Lanes, Spread, blocks, dense_like, form_of, is_spread, laid_out
 from .steps import Step, filled, frozen
-from .sums import Sums, pooled
 
 aten = torch.ops.aten
 _MAX_LANES = 64  # ways to cut a batch whose steps are kept

@@ -14,7 +14,7 @@ from torch import nn
 from .. import _torch
 
 
-class Part(NamedTuple):
+class Method(NamedTuple):
     """A method of one of the user's modules in which BatchNorm and losses see all rows."""
 
     module: nn.Module
@@ -22,9 +22,9 @@ class Part(NamedTuple):
     name: str
 
 
-def find_parts(root: nn.Module, entries: Sequence[str | type[nn.Module]]) -> list[Part]:
+def find_parts(root: nn.Module, entries: Sequence[str | type[nn.Module]]) -> list[Method]:
     """Raises for an entry that names nothing."""
-    parts: list[Part] = []
+    parts: list[Method] = []
     for entry in entries:
         if isinstance(entry, str):
             parts += _named(root, entry)
@@ -38,8 +38,8 @@ def find_parts(root: nn.Module, entries: Sequence[str | type[nn.Module]]) -> lis
 
 @contextlib.contextmanager
 def marking(
-    parts: Sequence[Part], around: Callable[[], contextlib.AbstractContextManager[Any]]
-) -> Iterator[Sequence[Part]]:
+    parts: Sequence[Method], around: Callable[[], contextlib.AbstractContextManager[Any]]
+) -> Iterator[Sequence[Method]]:
     """Within it, each part runs inside a new `around()`."""
 
     def marked(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ def marking(
         yield parts
 
 
-def _named(root: nn.Module, name: str) -> Iterator[Part]:
+def _named(root: nn.Module, name: str) -> Iterator[Method]:
     owner = found = root
     for word in name.split("."):
         owner, found = found, getattr(found, word, None)  # type: ignore[assignment]
@@ -72,13 +72,13 @@ def _named(root: nn.Module, name: str) -> Iterator[Part]:
         yield from _submodule(found, name)
     else:
         bound = getattr(found, "__self__", owner)  # a wrapper such as peft's hands out its model's methods
-        yield Part(bound if isinstance(bound, nn.Module) and word not in vars(owner) else owner, word, name)
+        yield Method(bound if isinstance(bound, nn.Module) and word not in vars(owner) else owner, word, name)
 
 
-def _submodule(module: nn.Module, name: str) -> Iterator[Part]:
-    yield Part(module, "forward", name)
+def _submodule(module: nn.Module, name: str) -> Iterator[Method]:
+    yield Method(module, "forward", name)
     if not isinstance(module, _torch.ScriptModule):
-        yield from (Part(module, method, f"{name}.{method}") for method in _methods(module))
+        yield from (Method(module, method, f"{name}.{method}") for method in _methods(module))
         if isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential)):  # whose members are called one by one
             for word, child in module.named_children():
                 yield from _submodule(child, f"{name}.{word}")

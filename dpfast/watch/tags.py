@@ -1,6 +1,7 @@
 """What the watch knows of a tensor. One with no tag is the same in every lane, and on one device.
 
-What can be done to a sum, a mean or an extreme over one lane's rows, so that pooling still gives one device's.
+A tag says where its rows are, or that it is a sum, a mean or an extreme over one lane's rows. `combined` knows what can
+be done to those, so that pooling still gives one device's.
 """
 
 from __future__ import annotations

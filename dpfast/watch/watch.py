@@ -28,10 +28,9 @@ from .journal import Journal
 from .operators import Operators
 from .path import Trail
 from .proof import Proof
-from .scripted import computes_with_sizes
 from .stop import Abort, Stop
 from .tags import Batch, Entry, Own, Partial, Rows, Tainted, storage_of
-from .vetted import mark_packed
+from .vetted import computes_with_sizes, mark_packed
 from .watched import Subtree, Watched
 
 

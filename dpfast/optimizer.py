@@ -19,7 +19,7 @@ from torch import Tensor, optim
 from . import _torch, stepping
 from . import devices as _devices
 from .devices import CPU, DeviceLike
-from .links import Route, move, place
+from .links import Route, move, place, streams
 from .optimizer_state import ShardedState, StateShard, Values, is_shared, one_at_a_time
 from .sharded import plain
 from .thresholds import LEAST_PART_BYTES, ROUND_BYTES
@@ -85,7 +85,7 @@ class ShardedOptimizer(optim.Optimizer):
             raise
 
     @_torch.never_compiled
-    @stepping.recovering
+    @streams.recovering
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -93,7 +93,7 @@ class ShardedOptimizer(optim.Optimizer):
             self._step()
         return loss
 
-    @stepping.recovering
+    @streams.recovering
     def state_dict(self) -> dict[str, Any]:
         """The plain optimizer's, copied to the CPU: on one GPU it would be the very pile-up that this class avoids."""
         try:
@@ -103,7 +103,7 @@ class ShardedOptimizer(optim.Optimizer):
             if self.state.__class__ is ShardedState:
                 self.state.is_saving = False
 
-    @stepping.recovering
+    @streams.recovering
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what this class or the plain optimizer saved, from any number of devices."""
         with self.register_load_state_dict_pre_hook(ShardedOptimizer._prepare):  # type: ignore[arg-type]

@@ -20,8 +20,7 @@ from torch import Tensor
 
 from . import _torch, forks
 from .devices import CPU
-from .links import Route, move, place
-from .stepping import recovering
+from .links import Route, move, place, streams
 from .weights.holdings import forbids_peers
 
 Values = dict[str, Any]  # the plain optimizer's state for one tensor
@@ -201,7 +200,7 @@ class ShardedState(MutableMapping[Any, Any]):
                     shard.state[name] = _on_cpu(value).to(own.device) if isinstance(own, Tensor) else _on_cpu(value)
         self.stepping = []
 
-    @recovering
+    @streams.recovering
     def _join(self, param: Tensor) -> None:
         with _torch.inference_mode(False), torch.no_grad(), one_at_a_time:
             if self.is_joined(param):  # by another thread

@@ -9,23 +9,19 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _torch
-from .errors import free_frames
-from .links import Route, place, streams
+from .links import Route, place
 from .links.coalesce import PendingMove, start_move
 from .links.flat_layout import runs
 from .thresholds import COALESCED_BYTES
 from .weights.holdings import borrow
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(slots=True)
@@ -38,27 +34,6 @@ class Slice:
     home: Tensor
     grad: Tensor  # on the owner once its round has begun
     weights: Tensor | None = None  # on the owner, or None while they must still be sent
-
-
-def recovering(function: _F) -> _F:
-    """However `function` is cut short, no copy is left unawaited, and the caller has its device, streams and modes."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() and _torch.can_split() else 0)
-        own, grad = list(map(_torch.current_stream, gpus)), torch.is_grad_enabled()
-        device = _torch.current_device() if gpus else -1
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            if gpus:  # one that has no memory in use took no part, and must not get a context now
-                streams.recover([stream for stream in own if torch.cuda.memory_reserved(stream.device)], device)
-            if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, Exception):
-                free_frames(error)  # they hold scratch memory, and may hold an `inference_mode` that was never left
-            torch.set_grad_enabled(grad)
-            raise
-
-    return call  # type: ignore[return-value]
 
 
 def run(slices: Sequence[Slice], round_bytes: int, step: Callable[[Sequence[Slice]], None], route: Route) -> None:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import _torch
+from ..errors import free_frames
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 Stream = torch.cuda.Stream | None
 Event = torch.cuda.Event | None
@@ -105,6 +108,27 @@ def recover(streams: Iterable[Stream], device: int) -> None:
             _torch.set_stream(stream)
             follow_sides(stream)
     _torch.restore_device(device)
+
+
+def recovering(function: _F) -> _F:
+    """However `function` is cut short, no copy is left unawaited, and the caller has its device, streams and modes."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() and _torch.splitting.fault is None else 0)
+        own, grad = list(map(_torch.current_stream, gpus)), torch.is_grad_enabled()
+        device = _torch.current_device() if gpus else -1
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if gpus:  # one that has no memory in use took no part, and must not get a context now
+                recover([stream for stream in own if torch.cuda.memory_reserved(stream.device)], device)
+            if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, Exception):
+                free_frames(error)  # they hold scratch memory, and may hold an `inference_mode` that was never left
+            torch.set_grad_enabled(grad)
+            raise
+
+    return call  # type: ignore[return-value]
 
 
 class using:

@@ -34,6 +34,7 @@ class Listener(Protocol):
 
 _listeners: set[weakref.ref[Listener]] = set()
 _wrapping = forks.lock()
+_stays_wrapped = False
 _replaced: dict[tuple[Any, str], tuple[Any, Any]] = {}  # by owner and name: what the owner had itself, and its wrapper
 
 
@@ -52,9 +53,18 @@ def stop_listening(listener: Listener) -> None:
     """The last one leaves torch as it was."""
     with _wrapping:
         _listeners.discard(weakref.ref(listener))
-        for (owner, name), (own, telling) in () if _listeners else _replaced.items():
+        for (owner, name), (own, telling) in () if _listeners or _stays_wrapped else _replaced.items():
             if vars(owner).get(name) is telling:
                 delattr(owner, name) if own is None else setattr(owner, name, own)
+
+
+def stay_wrapped() -> None:
+    """From now on. The guards of CUDA graphs would take each new wrapping for a change to what forward reads."""
+    global _stays_wrapped
+    if _listening.works():
+        with _wrapping:
+            _stays_wrapped = True
+            _wrap_all()
 
 
 @functools.cache

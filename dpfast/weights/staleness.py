@@ -69,9 +69,7 @@ class Staleness:
         self._trust = TRUSTED_CALLS if sum(self._ranges[position][1] for position in surprises) <= CHEAP_BYTES else 0
         return {lane: held[lane] for lane, wrong in zip(held, verdicts[len(doubtful) :], strict=True) if not wrong}
 
-    def _about_the_rest(
-        self, tensors: Sequence[Tensor], sides: Sequence[Side]
-    ) -> tuple[list[list[int]], list[CopySet]]:
+    def _for_the_rest(self, tensors: Sequence[Tensor], sides: Sequence[Side]) -> tuple[list[list[int]], list[CopySet]]:
         """For each side: the positions that are not stale, and those copies with their originals."""
         asked: list[list[int]] = []
         sets: list[CopySet] = []

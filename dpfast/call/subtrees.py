@@ -7,8 +7,9 @@ call has on the lanes already, so each is sent once, and its gradient is summed 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -20,23 +21,22 @@ from ..inputs import Arguments, Delivery, Shard, numbers_of, scatter_leaves
 from ..inputs.arguments import Signature
 from ..lanes import LaneThreads, Modes
 from ..links import Route
-from ..links.transfer import Cut as Sent
-from ..links.transfer import materialized, scatter_many
 from ..once.engine import Engine
+from ..once.exchange import Copies
 from ..once.outputs import with_leaves
 from ..once.spread import Spread, Unwrap, Wrap, is_spread
-from ..once.subtrees import Choices, Refusal
+from ..once.subtrees import Choices, Inline
 from ..options import Options
 from ..outputs import Join, ShardOutput, TensorJoiner
 from ..plan import Lane
 from ..pystate.image import Image
 from ..replicas import ModuleSnapshot
 from ..replicas.bindings import Inert
+from ..replicas.snapshot import Outline
 from ..rules import Cut
 from ..runners import Runners
 from ..watch import Guard, Proof, Proofs, Stop, Subtree
 from ..weights import LaneWeights
-from ..weights.broadcast import WeightEvents
 from .balance import Balance
 from .history import CallRecord
 from .replicated import Replicated
@@ -45,13 +45,23 @@ from .request import Request
 _OUTPUT = tree.Path("output")
 
 
-@dataclasses.dataclass
 class _Known:
     """What lasts of one subtree."""
 
-    root: Subtree
-    proofs: Proofs = dataclasses.field(default_factory=Proofs)
-    inert: Inert = dataclasses.field(default_factory=dict)
+    def __init__(self, root: Subtree) -> None:
+        self.root, self.proofs = root, Proofs()
+        self._inert: Inert = {}
+        self._outline: Outline | None = None
+        self._token: int | None = None
+
+    def snapshot(self, home: torch.device) -> ModuleSnapshot:
+        """The modules are walked again only if their image has changed."""
+        token = self.proofs.image.token(self.root)
+        outline = self._outline if token == self._token else None
+        snapshot = ModuleSnapshot(self.root, home, self._inert, outline)
+        self._inert, self._outline = snapshot.binder.inert, outline or snapshot.outline()
+        self._token = snapshot.token = token
+        return snapshot
 
 
 class CleanSubtrees:
@@ -89,21 +99,20 @@ class CleanSubtrees:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
-        """The output, or a `Refusal`."""
-        options = Options(outer.options.devices, outer.options.home, peer_access=outer.options.peer_access)
+        """The output, or a `Inline`."""
+        options = _default_options(outer.options.devices, outer.options.peer_access)
         if (arguments := _arguments(args, kwargs, options, outer.plan.rows, host.engine)) is None:
-            return Refusal(False)
+            return Inline(False)
         key = are_neighbours, *map(id, modules)
         known = self._known.get(key) or _Known(Subtree(modules, are_neighbours))
         try:
-            snapshot = ModuleSnapshot(known.root, options.home, known.inert)
+            snapshot = known.snapshot(options.home)
         except (RuntimeError, TypeError):  # forward has given it weights that cannot be copied
-            return Refusal(True)
-        known.inert = snapshot.binder.inert
+            return Inline(True)
         if odd := host.marked.intersection(snapshot.ids).union(snapshot.ids[at] for at in snapshot.hooked):
-            return Refusal(True, next(at for at, own in enumerate(modules) if odd.intersection(map(id, own.modules()))))
+            return Inline(True, next(at for at, own in enumerate(modules) if odd.intersection(map(id, own.modules()))))
         if snapshot.special or snapshot.compiled:
-            return Refusal(True)
+            return Inline(True)
         cut = dataclasses.replace(outer.plan, shards=outer.plan.lanes)
         is_exact = host.engine.norms.may_pool
         request = Request(snapshot, "forward", options, arguments, Modes(options.devices), cut, None, is_exact)
@@ -117,12 +126,17 @@ class CleanSubtrees:
         with plan.inside(None):  # type: ignore[arg-type]
             output = replicas.run(request, proof, known.proofs.image, record)
         if proof.stop is not None:
-            return Refusal(True, known.root.progress.at)
+            return Inline(True, known.root.progress.at)
         self._known[key] = known
         host.steps.append(proof.steps)
         outer_record.has_followed |= record.has_followed
         outer_record.obstacle = outer_record.obstacle or record.obstacle
         return output
+
+
+@functools.lru_cache(16)
+def _default_options(devices: tuple[torch.device, ...], peer_access: bool) -> Options:
+    return Options(devices, devices[0], peer_access=peer_access)
 
 
 def _arguments(
@@ -159,27 +173,17 @@ def _order(tensor: Tensor) -> Hashable:
 
 
 class _LentWeights:
-    """Stands for `Weights`. What forward has written or made since the call began is sent now."""
+    """Stands for `Weights`, with the copies that the call around it has."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._lent = engine.copies.lent
-        self.copies: list[Any] = []  # of each tensor, by lane
+    def __init__(self, copies: Copies) -> None:
+        self._copies = copies
+        self.lanes: list[list[Tensor]] = []
 
-    def prepare(
-        self, snapshot: ModuleSnapshot, lanes: Sequence[Lane], route: Route, _: Callable[[float], None]
-    ) -> list[LaneWeights]:
-        tensors = snapshot.tensors
-        copies = self.copies = list(map(self._lent, tensors))
-        if stale := [at for at, own in enumerate(copies) if own is None]:
-            if not all(_torch.is_strided(tensors[at]) for at in stale):
-                raise Stop("a weight is sparse")
-            sent = [Sent(materialized(tensors[at]), None) for at in stale]
-            for at, others in zip(stale, scatter_many(sent, [lane.device for lane in lanes[1:]], route), strict=True):
-                copies[at] = tensors[at], *others
-        return [
-            LaneWeights(lane, [own[seat] for own in copies], (), (), {}, (), WeightEvents(lane.device, len(tensors)))
-            for seat, lane in enumerate(lanes)
-        ]
+    def prepare(self, snapshot: ModuleSnapshot, lanes: Sequence[Lane], *_: Any) -> list[LaneWeights]:
+        if (found := self._copies.for_autograd(snapshot.tensors)) is None:
+            raise Stop("a weight is sparse")
+        self.lanes = found
+        return list(map(LaneWeights.ready, lanes, found))
 
     def watch(self, outputs: Sequence[Tensor]) -> None:
         pass
@@ -189,7 +193,7 @@ class _InPlace(Replicated):
     """One call on replicas, whose rows are on the lanes before it and after it."""
 
     def __init__(self, options: Options, engine: Engine, threads: LaneThreads, findings: FindingLog) -> None:
-        weights: Any = _LentWeights(engine)
+        weights: Any = _LentWeights(engine.copies)
         super().__init__(Runners(options, findings), weights, Balance(options, findings, weights), findings)
         self.schedule, self._engine, self._lent = threads, engine, weights
         self._given: list[tuple[Tensor, Hashable]] = []  # the first lane's arguments, and how they were
@@ -199,14 +203,13 @@ class _InPlace(Replicated):
         try:
             output = super()._try(request, guard, record)
         finally:
-            for tensor in snapshot.tensors[snapshot.bounds.parameters :] if written else ():
-                (copies.forget if id(tensor) in written else copies.drop)(tensor)  # each lane has written to its own
-        for tensor, own in zip(snapshot.tensors, self._lent.copies, strict=True) if request.modes.grad else ():
-            if id(tensor) not in written:
-                copies.note_saved(tensor, own)
+            if written:  # each lane has written to its own
+                copies.forget(*snapshot.tensors[snapshot.bounds.parameters :])
+        if request.modes.grad:
+            copies.note_saved(snapshot.tensors, self._lent.lanes, written)
         return output
 
-    def _scatter(self, request: Request, route: Route) -> list[Shard]:
+    def _scatter(self, request: Request, guard: Guard, route: Route) -> list[Shard]:
         leaves = request.arguments.leaves
         plain = [leaf for leaf in leaves if not is_spread(leaf.value)]
         sent = iter(scatter_leaves(plain, request.plan, route) if plain else ())

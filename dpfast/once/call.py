@@ -281,8 +281,8 @@ def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.A
 
     parts = [
         part
-        for module, state in zip(call.snapshot.modules, call.snapshot.states, strict=True)
-        if type(inner := state.get("_options")) is Options
+        for module in map(call.snapshot.modules.__getitem__, call.snapshot.special)
+        if type(inner := vars(module).get("_options")) is Options
         for part in find_parts(module.module, inner.whole_batch)  # type: ignore[arg-type]
     ]
     if "forward" in call.options.whole_batch:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +19,25 @@ from torch import Tensor
 
 from .. import _torch, kernels
 from ..links import Route, move, place
+from ..links.transfer import Split, materialized, scatter_many
 from ..rules import Pool
 from ..thresholds import ONE_BY_ONE_BYTES, POOL_BUCKET_BYTES
 from .spread import Family, Lanes, Spread
 
 _CAST = "cast"
+_needs_grad = operator.attrgetter("requires_grad")
+_kind_of = operator.attrgetter("__class__", "layout", "is_quantized", "is_nested")
+_PLAIN = frozenset((cls, torch.strided, False, False) for cls in (Tensor, torch.nn.Parameter))
+
+
+class _Saved(NamedTuple):
+    """Tensors whose copies autograd on the lanes may have saved. A write takes its storage out of `unwritten`."""
+
+    tensors: Sequence[Tensor]
+    lanes: Sequence[Sequence[Tensor]]
+    storages: list[Any]
+    unwritten: set[Any]
+    ignored: Collection[int]
 
 
 class Copies:
@@ -30,16 +45,18 @@ class Copies:
 
     def __init__(self, devices: Sequence[torch.device], route: Route) -> None:
         self._devices, self._route = devices, route
-        self._lent: dict[Any, list[tuple[Tensor, int, Sequence[Tensor]]]] = {}  # by storage, each with its version
         self._sent: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-        self._saved: dict[Any, list[tuple[Tensor, Sequence[Tensor]]]] = {}  # by storage
-        self._overwritten: list[tuple[Any, Tensor, Sequence[Tensor]]] = []
+        self._saved: list[_Saved] = []
+        self.lend([], [])
 
     def lend(self, tensors: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]]) -> None:
         """Serve these tensors and their views from the copies that each lane has of them."""
-        for entry in zip(tensors, _torch.versions(tensors), zip(*lanes, strict=True), strict=True):
-            if type(entry[0]) is not Spread and _torch.is_strided(entry[0]):
-                self._lent.setdefault(entry[0].untyped_storage(), []).append(entry)
+        self._tensors, self._lanes, self._is_attached = tensors, lanes, torch.is_grad_enabled()
+        storages = _storages(tensors)
+        self._stamps = _stamps(tensors, storages)
+        self._places = dict(zip(map(id, tensors), itertools.count()))
+        self._lent = set(storages) - {None}
+        self._by_storage: dict[Any, list[int]] = {}  # made when a view first needs it
 
     def cast(self, source: Tensor, result: Tensor) -> None:
         """Each lane casts its own copy of a weight, as autocast has just done on the first device."""
@@ -52,27 +69,39 @@ class Copies:
     def is_lent(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._lent
 
-    def lent(self, tensor: Tensor) -> Sequence[Tensor] | None:
-        """The lanes' copies of one of the module's tensors, with its gradient's way home, if it is still as it was."""
-        for own, then, copies in self._lent.get(tensor.untyped_storage(), ()) if _torch.is_strided(tensor) else ():
-            if own is tensor and then == _version(tensor):
-                return copies if copies[-1].requires_grad == own.requires_grad or not torch.is_grad_enabled() else None
-        return None
+    def for_autograd(self, tensors: Sequence[Tensor]) -> list[list[Tensor]] | None:
+        """Each lane's copies, whose gradients find their way home. None if a tensor is sparse.
+
+        What forward has written or made since the call began is sent now.
+        """
+        storages = _storages(tensors)
+        if None in storages:
+            return None
+        places = list(map(self._places.get, map(id, tensors), itertools.repeat(0)))
+        now, then = _stamps(tensors, storages), list(map(self._stamps.__getitem__, places))
+        lent = self._lent if self._is_attached or not torch.is_grad_enabled() else set()
+        lanes = [list(map(lane.__getitem__, places)) for lane in self._lanes]
+        if now != then or not lent.issuperset(storages):
+            stale = [at for at, storage in enumerate(storages) if now[at] != then[at] or storage not in lent]
+            splits = [Split(materialized(tensors[at]), None) for at in stale]
+            for at, others in zip(stale, scatter_many(splits, self._devices[1:], self._route), strict=True):
+                for lane, copy in zip(lanes, (tensors[at], *others), strict=True):
+                    lane[at] = copy
+        return lanes
 
     def of(self, tensor: Tensor) -> Sequence[Tensor]:
         if tensor.is_cpu:
             return [tensor] * len(self._devices)
         storage, version = tensor.untyped_storage(), _version(tensor)
-        lent = self._lent.get(storage, ())
-        for own, then, copies in lent:
-            if own is tensor and then == version:
-                return copies
+        at = self._places.get(id(tensor)) if storage in self._lent else None
+        if at is not None and self._stamps[at][1:3] == (storage, version):
+            return [lane[at] for lane in self._lanes]
         if _torch.is_lazy_value(tensor):
             return sent([tensor.clone()] * len(self._devices), self._devices, self._route)
         known = self._sent.setdefault(storage, {})
         key = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
         if (found := known.get(key)) is None or found[0] != version:
-            bases = [(_Base.of(own), copies) for own, then, copies in lent if then == _version(own)]
+            bases = self._bases(storage) if storage in self._lent else []
             bases += [known[_CAST][1:]] if _CAST in known and known[_CAST][0] == version else []
             views = (_views(tensor, *base) for base in bases)
             copies = next(filter(None, views), ()) or sent([tensor] * len(self._devices), self._devices, self._route)
@@ -80,39 +109,61 @@ class Copies:
             found = known[key] = version, [None if copy.device == tensor.device else copy for copy in copies]
         return [tensor if copy is None else copy for copy in found[1]]
 
-    def note_saved(self, tensor: Tensor, copies: Sequence[Tensor]) -> None:
-        """Autograd on the lanes may have saved these copies of it."""
-        self._saved.setdefault(tensor.untyped_storage(), []).append((tensor, copies))
+    def _bases(self, storage: Any) -> list[tuple[_Base, Sequence[Tensor]]]:
+        """The lent tensors in this storage, with their copies."""
+        for at, stamp in () if self._by_storage else enumerate(self._stamps):
+            self._by_storage.setdefault(stamp[1], []).append(at)
+        places = (at for at in self._by_storage[storage] if self._stamps[at][2] == _version(self._tensors[at]))
+        return [(_Base.of(self._tensors[at]), [lane[at] for lane in self._lanes]) for at in places]
+
+    def forget(self, *tensors: Tensor) -> None:
+        """They are about to be written, perhaps through `.data`, which no version counter shows."""
+        storages = _storages(tensors)
+        self._lent.difference_update(storages)
+        for storage in filter(self._sent.__contains__, storages) if self._sent else ():
+            del self._sent[storage]
+        for saved in self._saved:
+            saved.unwritten.difference_update(storages)
+
+    def note_saved(
+        self, tensors: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]], ignored: Collection[int]
+    ) -> None:
+        """Autograd on the lanes may have saved these copies. `ignored` has the ids of those that no backward reads."""
+        storages = _storages(tensors)
+        self._saved.append(_Saved(tensors, lanes, storages, set(storages), ignored))
 
     def update_saved(self) -> None:
         """As forward ends. On one device, backward sees what has been written to a saved tensor through `.data`."""
-        for storage, tensor, copies in self._overwritten:
-            for copy in copies:
-                values = place(tensor.data, copy.device, self._route)
-                if tensor.untyped_storage() is not storage:
-                    copy.data = values
-                elif copy.untyped_storage() is not storage:
-                    copy.data.copy_(values)
-        self._saved, self._overwritten = {}, []
+        while self._saved:
+            tensors, lanes, storages, unwritten, ignored = self._saved.pop()
+            for at, storage in () if unwritten.issuperset(storages) else enumerate(storages):
+                if storage not in unwritten and id(tensors[at]) not in ignored:
+                    self._update(tensors[at], storage, [lane[at] for lane in lanes])
 
-    def drop(self, tensor: Tensor) -> None:
-        """Its copies may no longer equal it."""
-        if _torch.is_strided(tensor):
-            storage = tensor.untyped_storage()
-            self._lent.pop(storage, None)
-            if storage in self._sent:
-                del self._sent[storage]
-
-    def forget(self, tensor: Tensor) -> None:
-        """It is about to be written, perhaps through `.data`, which no version counter shows."""
-        self.drop(tensor)
-        if self._saved and _torch.is_strided(tensor):
-            storage = tensor.untyped_storage()
-            self._overwritten += ((storage, *entry) for entry in self._saved.pop(storage, ()))
+    def _update(self, tensor: Tensor, storage: Any, copies: Sequence[Tensor]) -> None:
+        for copy in copies:
+            values = place(tensor.data, copy.device, self._route)
+            if tensor.untyped_storage() is not storage:
+                copy.data = values
+            elif copy.untyped_storage() is not storage:
+                copy.data.copy_(values)
 
     def clear(self) -> None:
-        self._lent.clear()
+        if self._tensors:
+            self.lend([], [])
         self._sent.clear()
+        self._saved.clear()
+
+
+def _storages(tensors: Sequence[Tensor]) -> list[Any]:
+    """None for a tensor that cannot be copied as bytes. A call has hundreds, so the usual case takes no loop."""
+    if _PLAIN.issuperset(map(_kind_of, tensors)):
+        return list(map(Tensor.untyped_storage, tensors))
+    return [own.untyped_storage() if type(own) is not Spread and _torch.is_strided(own) else None for own in tensors]
+
+
+def _stamps(tensors: Sequence[Tensor], storages: list[Any]) -> list[tuple[int, Any, int, bool]]:
+    return list(zip(map(id, tensors), storages, _torch.versions(tensors), map(_needs_grad, tensors), strict=True))
 
 
 class _Base(NamedTuple):

@@ -246,12 +246,17 @@ def dense_like(parts: Sequence[Tensor], cut: Cut | None, sizes: Sequence[int]) -
     order = list(range(part.ndim) if part.is_contiguous() else part.dim_order())
     if cut is not None and part.shape[cut.axis] == 1 and not part.is_contiguous() and cut.axis == 0:
         order = [0, *(axis for axis in order if axis)]
-    return Strides(tuple(shape), torch.empty_permuted(shape, order, device="meta").stride()), order
+    return _dense(tuple(shape), tuple(order)), order
+
+
+@functools.lru_cache(4096)
+def _dense(shape: tuple[int, ...], order: tuple[int, ...]) -> Strides:
+    return Strides(shape, torch.empty_permuted(shape, order, device="meta").stride())
 
 
 def laid_out(part: Tensor, order: list[int]) -> Tensor:
     """A view must be as legal for each part as for the whole."""
-    if part.permute(order).is_contiguous():
+    if (part if order == sorted(order) else part.permute(order)).is_contiguous():
         return part
     return torch.empty_permuted(part.shape, order, dtype=part.dtype, device=part.device).copy_(part)
 

@@ -27,8 +27,8 @@ LEAST_WEIGHTS = 12  # parameters. With fewer, the fixed cost of a call on replic
 _hooks_of = operator.itemgetter(*HOOKS)
 
 
-class Refusal(NamedTuple):
-    """Replicas have not run some modules, and have left no trace."""
+class Inline(NamedTuple):
+    """The answer to an offer that replicas refuse. They have left no trace."""
 
     is_lasting: bool  # or else it is only for these arguments, or for the modes that are on now
     culprit: int | None = None  # its place among the modules, if that is known
@@ -43,6 +43,7 @@ class Choices:
     """What is offered in one kind of call. Modules go by their ids."""
 
     weights: dict[int, int]  # how many parameters each has
+    large: list[int]  # those that have enough, by their place in the snapshot
     is_on: bool
     refused: set[int] = dataclasses.field(default_factory=set)
     gaps: set[tuple[int, int]] = dataclasses.field(default_factory=set)  # a Sequential, and where a new offer starts
@@ -50,7 +51,8 @@ class Choices:
     @staticmethod
     def of(snapshot: ModuleSnapshot) -> Choices:
         weights = {id(module): sum(1 for _ in module.parameters()) for module in snapshot.modules}
-        return Choices(weights, weights[id(snapshot.root)] >= LEAST_WEIGHTS)
+        large = [at for at, count in enumerate(weights.values()) if count >= LEAST_WEIGHTS]
+        return Choices(weights, large, bool(large))
 
 
 class _Replacement(functools.partial[Any]):
@@ -67,10 +69,9 @@ class Subtrees:
         self._choices, self._may_offer, self._replicas = choices, may_offer, offer
         self._replacements = [
             (vars(module), _Replacement(self._call, module))
-            for module, state in zip(snapshot.modules, snapshot.states, strict=True)
-            if choices.weights.get(id(module), 0) >= LEAST_WEIGHTS
-            and (_is_sequence(module) or not (module is snapshot.root or id(module) in choices.refused))
-            and REPLACEMENT not in state
+            for module in map(snapshot.modules.__getitem__, choices.large)
+            if (_is_sequence(module) or not (module is snapshot.root or id(module) in choices.refused))
+            and REPLACEMENT not in vars(module)
         ]
 
     @contextlib.contextmanager
@@ -88,7 +89,7 @@ class Subtrees:
     def _offer(self, *offered: Any) -> Any:
         """Meanwhile every module is itself again, which is what the lanes must copy."""
         if not self._may_offer():
-            return Refusal(False)
+            return Inline(False)
         try:
             self._remove()
             return self._replicas(*offered)
@@ -111,7 +112,7 @@ class Subtrees:
         if _is_sequence(module) and len(args) == 1 and not kwargs:
             return self._sequence(module, args[0])
         if id(module) not in choices.refused:
-            if type(result := self._offer([module], False, args, kwargs)) is not Refusal:
+            if type(result := self._offer([module], False, args, kwargs)) is not Inline:
                 return result
             choices.refused.update([id(module)] * result.is_lasting)
         return call_unreplaced(module, args, kwargs)
@@ -122,8 +123,8 @@ class Subtrees:
         while start < len(members):
             stop = next((at for at in range(start + 1, len(members)) if (id(module), at) in choices.gaps), len(members))
             is_offered = choices.is_on and stop - start > 1 and totals[stop] - totals[start] >= LEAST_WEIGHTS
-            result = self._offer(members[start:stop], True, [value], {}) if is_offered else Refusal(False)
-            if type(result) is not Refusal:
+            result = self._offer(members[start:stop], True, [value], {}) if is_offered else Inline(False)
+            if type(result) is not Inline:
                 value, start = result, stop
             elif not result.is_lasting:
                 value, start = members[start](value), start + 1

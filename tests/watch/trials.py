@@ -150,7 +150,7 @@ def offers():
     ran, offer = [], CleanSubtrees.offer
 
     def noting(self, request, record, host, modules, *rest):
-        if type(result := offer(self, request, record, host, modules, *rest)) is not subtrees.Refusal:
+        if type(result := offer(self, request, record, host, modules, *rest)) is not subtrees.Inline:
             ran.append(len(list(nn.ModuleList(modules).parameters())))
         return result
 

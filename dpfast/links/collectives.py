@@ -15,14 +15,12 @@ import torch
 
 from .. import kernels
 from ..devices import CPU
-from ..thresholds import LONE_BYTES, MIB, PINNED_BYTES
+from ..thresholds import CHUNK_BYTES, LONE_BYTES, PINNED_BYTES
 from .builder import Builder
 from .route import Route, probe
 from .schedule import Span
 
 T = TypeVar("T")
-# By whether the extension issues them and the chain is long: the MiB of a chunk, and of one in a lone large weight.
-_CHUNKS = {(True, False): (6, 4), (True, True): (32, 16), (False, False): (32, 16), (False, True): (64, 64)}
 Pieces = Sequence[tuple[int, Span]]  # the memory of a message on one device: spans in order, each with its offset
 
 
@@ -33,7 +31,7 @@ def start(devices: Sequence[torch.device], route: Route) -> Builder:
     some time at each hop: more so on a long chain, whose links are usually fast ones, and most of all from Python.
     """
     native = kernels.extension_for(devices[0]) is not None
-    sizes = [size * MIB for size in _CHUNKS[native, len(devices) > 4]]
+    sizes = list(CHUNK_BYTES[native, len(devices) > 4])
     if not all(route.is_direct(*link) for link in itertools.pairwise(devices)):
         sizes = [min(size, PINNED_BYTES // (4 if native else 2)) for size in sizes]
     return Builder(route.is_direct, *sizes)

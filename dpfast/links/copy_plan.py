@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..devices import CPU
-from ..thresholds import COALESCED_BYTES, PINNED_BYTES
+from ..thresholds import COALESCED_BYTES, MOST_STAGED_BYTES, PINNED_BYTES
 from . import streams
 from .builder import Builder
 from .collectives import chunks
@@ -27,8 +27,6 @@ from .route import Route
 from .schedule import Region, Span
 from .streams import Role
 
-# Torch's host allocator would round each large shard up to a power of two, and keep those of three calls for good.
-_MOST_STAGED = 2 * PINNED_BYTES  # larger uploads pass through a ring
 Metadata = tuple[tuple[Any, ...], ...]  # the devices, dtypes, shapes and strides of some tensors
 Move = tuple[Region, Region | torch.device]  # a source, and where it goes: into a tensor, or to a new one
 
@@ -83,7 +81,7 @@ class CopyPlan:
         local: list[tuple[Region, Region]] = []
         messages = []
         uploads = (moves[i][0] for (origin, to, *_), own in groups.items() if origin == CPU != to for i in own)
-        by_ring = sum(source.spec.nbytes for source in uploads if source.buffer not in self._pinned) > _MOST_STAGED
+        by_ring = sum(own.spec.nbytes for own in uploads if own.buffer not in self._pinned) > MOST_STAGED_BYTES
         for (origin, destination, is_new, _), members in groups.items():
             members.sort(key=lambda i: str(moves[i][0].spec.dtype))  # neighbours of one dtype are cut in one call
             sources = [moves[i][0] for i in members]

@@ -32,9 +32,6 @@ class CopySet(NamedTuple):
     ranges: Ranges
 
 
-Claim = CopySet
-
-
 class _SetLayout(NamedTuple):
     """A list of originals, and the devices of its copies."""
 

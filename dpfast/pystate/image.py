@@ -26,8 +26,8 @@ from torch import Tensor, nn
 from .. import _torch, tree
 from ..lanes.randomness import is_generator
 from .allowlist import is_platform, is_users
-from .places import MAX_MEMBERS, Moment, Named, array_bytes, base_of, copied, gains, go_back
-from .walk import HOOKS, TABLES, Kind, Walk, default_of
+from .places import MAX_MEMBERS, Moment, Named, array_bytes, base_of, copied, copies, gains, go_back
+from .walk import HOOKS, TABLES, Kind, Walk, attributes_of, default_of
 
 _MAX_ELEMENTS = 1 << 20  # of an array that is copied
 _SHADOWED = ("len", "print")  # the watch puts these into the globals for a while
@@ -38,6 +38,7 @@ _PLUMBING = frozenset(
 _CODE = (type, types.ModuleType, types.FunctionType)
 # The levels. Each lane has its own of a module's attributes, and of the containers among them.
 _SHARED, _OWN = range(2)
+_TENSOR = object()  # stands for one
 _chain = itertools.chain.from_iterable
 
 
@@ -61,10 +62,11 @@ class Image(Walk):
         self._names = {"forward"}
         self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._saved: list[Any] | None = None
+        self._context = contextvars.Context()  # as of `open`
         self._is_current = False
-        self._ids: list[int] = []
+        self._tensor_ids: list[int] = []
         self._tokens: list[Any] = []
-        self._sizes: list[int] = []
+        self._sizes: list[Any] = []
         self._token = 0
         self.flags = 0  # as of the last `token`
         self._walk(None)
@@ -75,21 +77,24 @@ class Image(Walk):
 
     def _token_of_objects(self, root: nn.Module) -> int:
         sizes, members = self._read()
-        ids, is_known = list(map(id, members)), root is self._root and sizes == self._sizes
-        if is_known and ids == self._ids:
+        others, is_known = self._not_kept(members), root is self._root and sizes == self._sizes
+        if is_known and list(map(id, others)) == self._tensor_ids:
             return self._token
         self._is_current = False
-        changed = itertools.compress(members, map(operator.ne, ids, self._ids))
-        if not (is_known and all(type(new) in tree.ATOMS or isinstance(new, Tensor) for new in changed)):
+        if not (is_known and all(type(new) in tree.ATOMS or isinstance(new, Tensor) for new in others)):
             self._walk(root)
             sizes, members = self._read()
-            ids = list(map(id, members))
-        tokens = list(map(_token, members))
-        # No tensor is kept, so that the user can free it. The constants are, so that no other gets their ids.
-        self._sizes, self._ids, self._tokens = sizes, ids, tokens
-        self._token = hash((*sizes, *tokens))
-        self.flags = flags_of(tokens)
+        # No tensor is kept, so that the user can free it. The others are, so that nothing else gets their ids.
+        self._kept = [_TENSOR if issubclass(type(member), Tensor) else member for member in members]
+        self._sizes, self._tensor_ids = sizes, list(map(id, self._not_kept(members)))
+        self._tokens = list(map(_token, members))
+        self._token = hash((*sizes, *self._tokens, *map(type, members)))  # or a tensor of 4 elements would pass for 4
+        self.flags = flags_of(self._tokens)
         return self._token
+
+    def _not_kept(self, members: list[Any]) -> list[Any]:
+        """The tensors, and whatever has been replaced since the last `token`."""
+        return list(itertools.compress(members, map(operator.is_not, members, self._kept)))
 
     def enter(self, code: types.CodeType, space: dict[str, Any]) -> None:
         """Take in what this code can reach, before it runs."""
@@ -130,13 +135,16 @@ class Image(Walk):
 
     def open(self, is_current: bool = False) -> None:
         """Copy every place, and each one that is taken in later. `is_current` says that `token` has just been read."""
-        self._saved = [place.copy() if type(place) is dict else copied(place) for place in self._places]
-        self._is_current = is_current
+        self._saved = copies(self._places)
+        self._is_current, self._context = is_current, contextvars.copy_context()
+        for reference, name in self._references:
+            self._reference(reference, name, _SHARED)
+        self._drain()
 
     def close(self, forget: bool) -> None:
         """Drop the copies. With `forget`, drop the places too: they have objects of one call among them."""
-        self._saved = None
-        if forget:
+        self._saved, self._context = None, contextvars.Context()
+        if forget or self._has_targets:
             self._walk(None)
 
     def writes(self) -> list[Write]:
@@ -144,8 +152,8 @@ class Image(Walk):
         found: list[Write] = []
         assert self._saved is not None
         sizes, members = self._read()
-        is_same = sizes == self._sizes and list(map(id, members)) == self._ids and self._is_current
-        for at in self._unread if is_same else range(len(self._places)):
+        is_same = sizes == self._sizes and list(map(id, self._not_kept(members))) == self._tensor_ids
+        for at in self._unread if is_same and self._is_current else range(len(self._places)):
             place, old = self._places[at], self._saved[at]
             if (old or place) if type(old) is dict else True:
                 found += (Write(at, self._name(at, key), value) for key, value in gains(place, old))
@@ -160,26 +168,32 @@ class Image(Walk):
     def moment(self, at_open: bool = False) -> Moment:
         """Every place as it is now, or as it was at `open`. It outlasts `close`."""
         saved = self._saved if at_open else None
-        return list(zip(self._places, saved or map(copied, self._places), strict=False))
+        return list(zip(self._places, saved or copies(self._places), strict=False))
 
     def inside(self, value: Any) -> list[Any]:
         """`value` and all that it holds, short of the objects that the image had before."""
         return [value] if type(value) is Tensor else _Contents(value, self._seen).found
 
-    def _read(self) -> tuple[list[int], list[Any]]:
-        return [len(self._places), *map(len, self._sized)], list(_chain(self._views))
+    def _read(self) -> tuple[list[Any], list[Any]]:
+        """The sizes and the members. Of attributes' names only the last is read, since that is where a new one goes."""
+        last_names = map(next, map(reversed, self._attributes))
+        return [len(self._places), *map(len, self._sized), *last_names], list(_chain(self._views))
 
     def _walk(self, root: nn.Module | None) -> None:
         super().__init__()
         self._root = root
+        self._kept: list[Any] = []  # the members as of the last `token`
         self._places: list[Any] = []
         self._titles: list[tuple[str, bool]] = []  # each place's name, and whether its keys are attributes
         self._sized: list[Collection[Any]] = []
+        self._attributes: list[dict[str, Any]] = []  # the places whose keys are attributes, if they have any
         self._views: list[Iterable[Any]] = []
         self._unread: list[int] = []  # the places whose members `_read` leaves out
         self._arrays: list[Any] = []  # those that are small enough to read at each call
         self._later: dict[str, list[tuple[Any, str, int]]] = {}  # attributes that no code has mentioned yet
         self._spaces: list[dict[str, Any]] = []  # the user's Python modules
+        self._references: list[tuple[weakref.ref[Any], str]] = []
+        self._has_targets = False  # whether it holds something that it has reached only through one of those
         self.generators: list[Any] = []
         self.scripts: list[Any] = []  # TorchScript's modules and functions
         self.by_device: list[Any] = []  # dicts that have an entry for each of several devices
@@ -243,7 +257,8 @@ class Image(Walk):
 
     def _closure(self, function: types.FunctionType, cells: Named, level: int) -> None:
         """The platform's functions do not change, but a decorator among them leads to the user's."""
-        if is_own := is_users(function):
+        is_own = is_users(function)
+        if is_own and function.__code__.co_freevars != ("__class__",):  # that one is only for `super()`
             self._add_named(cells, "")
         for key, value in cells.items():
             if is_own or type(value) is types.FunctionType:
@@ -252,9 +267,8 @@ class Image(Walk):
     def _defaults(self, function: types.FunctionType, defaults: Named, level: int) -> None:
         if is_users(function):
             values, keywords = defaults
-            self._follow_all(
-                [*(values or ()), *(keywords or {}).values()], f"a default of {function.__name__}", _SHARED
-            )
+            name = f"a default of {function.__name__}"
+            self._follow_all([*(values or ()), *(keywords or {}).values()], name, _SHARED)
 
     def _function_attributes(self, function: types.FunctionType, attributes: dict[str, Any], level: int) -> None:
         if is_users(function):
@@ -296,12 +310,31 @@ class Image(Walk):
         """One that has been set cannot be unset, so its default stands for that."""
         default = default_of(variable)
         self._add_named(Named({name: (variable,)}, lambda own, _: own.get(default), contextvars.ContextVar.set), "")
+        # What forward itself has put there by now is no shared state.
+        self._follow(
+            variable.get(default) if self._saved is None else self._context.get(variable, default), name, _SHARED
+        )
 
-    def _reference(self, reference: weakref.ref[Any], target: Any, name: str, level: int) -> None:
-        """The image would keep the target alive."""
+    def _reference(self, reference: weakref.ref[Any], name: str, level: int) -> None:
+        """Its target is in the image only from `open` to `close`, or the program would never see it go."""
+        if self._saved is None:
+            self._references.append((reference, name))
+        else:
+            count = len(self._seen)
+            super()._reference(reference, name, _SHARED)
+            self._has_targets |= len(self._seen) > count
 
-    def _view(self, parts: list[Any], name: str, level: int) -> None:
-        """What lies behind it belongs to C code, as an `lru_cache`'s table does, and cannot be restored."""
+    def _view(self, view: Any, parts: list[Any], name: str, level: int) -> None:
+        """The dict behind it is no place: a view only reads it, and an `lru_cache`'s cannot be restored.
+
+        But its values may be written to. A bounded cache shows its keys and results among `parts`, before that dict.
+        """
+        attributes = attributes_of(view)
+        table = next((part for part in reversed(parts) if issubclass(type(part), dict) and part is not attributes), {})
+        if len(table) <= MAX_MEMBERS:
+            self._sized.append(table)
+            skipped = set(map(id, (table, attributes, *dict.keys(table))))
+            self._follow_all((own for own in (*parts, *dict.values(table)) if id(own) not in skipped), name, _SHARED)
 
     def _parts(self, parts: list[Any], name: str, level: int) -> None:
         self._follow_all(parts, name, _SHARED)
@@ -328,6 +361,8 @@ class Image(Walk):
             if key in TABLES or key in HOOKS:
                 if isinstance(value, dict):  # TorchScript keeps its members in C++
                     self._add(value, name if key in TABLES else f"{name}.{key}", attributes=key in TABLES)
+                    if value and key in HOOKS:  # a hook's handle refers to it weakly
+                        self._seen.setdefault(id(value), (_OWN, value))
                     for own, member in value.items():
                         self._follow(member, f"{name}.{own}", _OWN)
             elif key not in _torch.MODULE_FIELDS and type(value) not in tree.ATOMS:
@@ -354,7 +389,8 @@ class Image(Walk):
             self._unread.append(len(self._places))
         elif len(container) and isinstance(container, dict):
             base = base_of(container)
-            self._views += [base.values(container)] if attributes else [base.keys(container), base.values(container)]
+            self._attributes.append(container) if attributes else self._views.append(base.keys(container))
+            self._views.append(base.values(container))
         elif len(container):
             self._views.append(container)
         self._keep(container, name, attributes)

@@ -16,11 +16,12 @@ from typing import Any
 
 MISSING: Any = object()
 MAX_MEMBERS = 4096  # of a container that is read member by member at each call
+_DICTS = (dict, collections.OrderedDict)
 Moment = list[tuple[Any, Any]]  # some places, each with a copy of what it held
 
 
 class Named:
-    """Some variables, slots or cells. Iterating reads them anew, and takes no Python, as each call reads hundreds.
+    """Some variables, slots or cells. Each call reads hundreds, so iterating, which reads them anew, is done in C.
 
     `get(*address, MISSING)` reads the one at an address, and `put(*address, value)` writes or, for MISSING, deletes it.
     """
@@ -44,7 +45,9 @@ class Named:
 
     @classmethod
     def slots(cls, owner: Any, keys: Iterable[str]) -> Named:
-        return cls({key: (owner, key) for key in keys}, read, _put_slot)
+        kind: Any = type(owner)
+        is_plain = kind.__getattribute__ is object.__getattribute__ and not hasattr(kind, "__getattr__")
+        return cls({key: (owner, key) for key in keys}, getattr if is_plain else read, _put_slot)
 
     @classmethod
     def cells(cls, function: types.FunctionType) -> Named:
@@ -80,6 +83,15 @@ def copied(place: Any) -> Any:
     if issubclass(type(place), dict):
         return dict(base_of(place).items(place))
     return list(place) if issubclass(type(place), (list, set, collections.deque, Named)) else copy.copy(place)
+
+
+def copies(places: Iterable[Any]) -> list[Any]:
+    """The same for thousands. Most are plain dicts or a module's empty tables, and those take no call."""
+    empty: dict[Any, Any] = {}
+    return [
+        empty if type(place) in _DICTS and not place else place.copy() if type(place) is dict else copied(place)
+        for place in places
+    ]
 
 
 def gains(place: Any, old: Any) -> list[tuple[Any, Any]]:

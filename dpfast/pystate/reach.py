@@ -33,7 +33,7 @@ from .allowlist import effect_of, is_opaque, is_platform, is_understood, is_user
 from .guards import Guards, Refusal, is_plain
 from .places import MAX_MEMBERS, MISSING, Named, array_bytes, base_of, read
 from .trace import Lookups, Trace, lookups
-from .walk import HOOKS, TABLES, Kind, Walk, attributes_of, default_of, is_mutable
+from .walk import HOOKS, TABLES, Kind, Walk, attributes_of, default_of, is_mutable, target_of
 
 _MAX_GUARDS = 50_000  # beyond those of the modules' own attributes
 _OF_FUNCTIONS = ("__name__", "__qualname__", "__doc__", "__closure__", "__globals__", "__defaults__", "__kwdefaults__")
@@ -168,10 +168,10 @@ class Reach(Walk):
         value = self.guards.found(name, contextvars.ContextVar.get, variable, MISSING)
         self._follow_all((value, default_of(variable)), name, level)
 
-    def _reference(self, reference: weakref.ref[Any], target: Any, name: str, level: int) -> None:
+    def _reference(self, reference: weakref.ref[Any], name: str, level: int) -> None:
         self.guards.value(name, _is_alive, reference)
-        self._weak[id(target)] = reference
-        self._follow(target, name, level)
+        self._weak[id(target_of(reference))] = reference
+        super()._reference(reference, name, level)
 
     def _parts(self, parts: list[Any], name: str, level: int) -> None:
         for part in parts:
@@ -390,15 +390,15 @@ def _levels(logger: logging.Logger) -> tuple[int, bool, int]:
 
 # A guard must not keep alive what the program holds only weakly, or the program would never see it go.
 def _is_alive(reference: Any) -> bool:
-    return weakref.ref.__call__(reference) is not None
+    return target_of(reference) is not None
 
 
 def _class_behind(reference: Any) -> type:
-    return type(weakref.ref.__call__(reference))
+    return type(target_of(reference))
 
 
 def _attributes_behind(reference: Any) -> Any:
-    return attributes_of(weakref.ref.__call__(reference))
+    return attributes_of(target_of(reference))
 
 
 def _too_large(name: str) -> Refusal:

@@ -120,9 +120,9 @@ class Walk:
         elif base is contextvars.ContextVar:
             self._context_variable(value, name, level)
         elif base is weakref.ref:
-            self._reference(value, weakref.ref.__call__(value), name, level)
+            self._reference(value, name, level)
         elif base in VIEWS:
-            self._view([part for part in gc.get_referents(value) if part is not kind.cls], name, level)
+            self._view(value, [part for part in gc.get_referents(value) if part is not kind.cls], name, level)
         elif base in PARTS and not (base is types.BuiltinMethodType and value.__module__):  # that has no object
             self._parts([getattr(value, key) for key in PARTS[base]], name, level)
         return self._instance(value, kind, attributes_of(value), name, level)
@@ -158,10 +158,10 @@ class Walk:
     def _context_variable(self, variable: contextvars.ContextVar[Any], name: str, level: int) -> None:
         pass
 
-    def _reference(self, reference: weakref.ref[Any], target: Any, name: str, level: int) -> None:
-        self._follow(target, name, level)
+    def _reference(self, reference: weakref.ref[Any], name: str, level: int) -> None:
+        self._follow(target_of(reference), name, level)
 
-    def _view(self, parts: list[Any], name: str, level: int) -> None:
+    def _view(self, view: Any, parts: list[Any], name: str, level: int) -> None:
         self._parts(parts, name, level)
 
     def _parts(self, parts: list[Any], name: str, level: int) -> None:
@@ -182,6 +182,11 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
         return _thread._local.__getattribute__(value, "__dict__")
     found = read(value, "__dict__")
     return found if issubclass(type(found), dict) and found is read(value, "__dict__") else None
+
+
+def target_of(reference: Any) -> Any:
+    """None once it is gone. A subclass such as `WeakMethod` would give something else."""
+    return weakref.ref.__call__(reference)
 
 
 def default_of(variable: contextvars.ContextVar[Any]) -> Any:

@@ -22,7 +22,7 @@ from ..inputs import Shard
 from ..lanes import LaneBarrier, Modes, turn_groups
 from ..links import Route, streams
 from ..links.flat_layout import Spec, staging
-from ..links.transfer import Cut, gather_many, materialized, scatter_many
+from ..links.transfer import Split, gather_many, materialized, scatter_many
 from ..outputs import ShardOutput
 from ..plan import Lane, active_lane
 from ..replicas import ModuleSnapshot
@@ -303,7 +303,7 @@ def _stacked(pairs: Sequence[Sequence[Tensor]], route: Route) -> list[Tensor]:
 
 
 def _to_each(tensor: Tensor, lanes: Sequence[Tensor], route: Route) -> Sequence[Tensor]:
-    return scatter_many([Cut(tensor, None)], [own.device for own in lanes], route)[0]
+    return scatter_many([Split(tensor, None)], [own.device for own in lanes], route)[0]
 
 
 def _has_kernel(call: _NormCall) -> bool:

@@ -21,6 +21,7 @@ Space = types.SimpleNamespace
 BOX = "class Box: t = 1\nbox = Box()\n"
 PLACES = {
     "attribute": ("self.t = 1", "self.t", "self.t = 2"),
+    "renamed attribute": ("o = Space(a=0)", "1 + hasattr(o, 'b')", "o.b = o.a; del o.a"),
     "global": ("G = 1", "G", "global G; G = 2"),
     "new global": ("", "globals().get('G', 1)", "global G; G = 2"),
     "Python module": ("m = types.ModuleType('m'); m.t = 1", "m.t", "m.t = 2"),
@@ -54,13 +55,19 @@ PLACES = {
     "array": ("a = array.array('d', [1])", "len(a)", "a.append(0)"),
     "bytearray": ("a = bytearray([1])", "a[0]", "a[0] = 2"),
     "context variable": ("c = contextvars.ContextVar('c', default=1)", "c.get()", "c.set(2)"),
+    "its value": ("c = contextvars.ContextVar('c'); c.set([1])", "c.get()[0]", "c.get()[0] = 2"),
+    "weak target": (BOX + "box.t = 1; self.r = weakref.ref(box)", "box.t", "self.r().t = 2"),
+    "weak values": (BOX + "box.t = 1; d = weakref.WeakValueDictionary(a=box)", "box.t", "d['a'].t = 2"),
+    "mapping proxy": ("p = types.MappingProxyType({'a': [1]})", "p['a'][0]", "p['a'][0] = 2"),
+    "cached result": ("f = functools.cache(lambda: {0: 1}); f()", "f()[0]", "f()[0] = 2"),
+    "result in a bounded cache": ("f = functools.lru_cache(4)(lambda: {0: 1}); f()", "f()[0]", "f()[0] = 2"),
 }
 
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_write_is_found_and_undone(place):
     prepare, expression, statement = PLACES[place]
-    program = {library.__name__: library for library in (array, collections, contextvars, functools, types)}
+    program = {library.__name__: library for library in (array, collections, contextvars, functools, types, weakref)}
     program.update(__name__="program", np=np, Space=Space, self=nn.Module())
     exec(f"{prepare}\ndef forward(self):\n {statement}", program)
     image, module, forward = Image(), program["self"], program["forward"]
@@ -74,6 +81,30 @@ def test_a_write_is_found_and_undone(place):
     assert (eval(expression, program), image.writes()) == (1, [])
     redo()
     assert eval(expression, program) == 2
+
+
+@pytest.mark.parametrize("size", [2, None])
+def test_filling_an_lru_cache_is_no_write(size):
+    module, image = nn.Module(), Image()
+    module.table = functools.lru_cache(size)(lambda n: [n])
+    for n in range(4):
+        image.token(module)
+        image.open(is_current=True)
+        module.table(n)
+        assert image.writes() == []
+        image.close(forget=False)
+
+
+def test_an_image_keeps_nothing_alive_that_the_program_holds_weakly():
+    module, image, target = nn.Module(), Image(), nn.Module()
+    module.parent = weakref.ref(target)
+    token = image.token(module)
+    image.open()
+    assert image.knows(target)
+    image.close(forget=False)
+    assert image.token(module) == token
+    del target
+    assert module.parent() is None
 
 
 @pytest.mark.parametrize(
@@ -92,6 +123,14 @@ def test_a_write_is_found_and_undone(place):
 def test_a_tensor_is_found_inside_whatever_holds_it(hold):
     x, image = torch.ones(1), Image()
     assert any(own is x for own in image.inside(hold(x)))
+
+
+@pytest.mark.parametrize(("old", "new"), [(4, torch.ones(4)), (1, 1.0), (1, True), (-1, -2)])
+def test_values_that_hash_alike_give_other_tokens(old, new):
+    module, image, tokens = nn.Module(), Image(), set()
+    for module.scale in (old, new):
+        tokens.add(image.token(module))
+    assert len(tokens) == 2
 
 
 def test_a_token_makes_no_python_call_for_each_place():

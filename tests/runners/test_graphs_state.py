@@ -220,6 +220,7 @@ def log(self, x):
         (lambda self, x: random.random(), "on the CPU with random()"),
         (lambda self, x: self.python.random(), "on the CPU with random()"),
         (lambda self, x: self.numpy.random(), "from self.numpy"),
+        (lambda self, x: self.bits.random_raw() % 7, "it changes self.bits"),
         (lambda self, x: torch.rand((), generator=self.own).item(), "from self.own"),
         (lambda self, x: np.random.default_rng().random() * 0 + 1, "on the CPU with urandom()"),
         (lambda self, x: time.time() * 0 + 1, "reads the clock"),
@@ -238,7 +239,7 @@ def test_what_a_replay_would_skip_runs_eagerly_and_says_so(body, reason):
         state |= {"python": random.Random(0), "numpy": np.random.default_rng(0), "own": torch.Generator()}
         module = build(lambda self, x: self.net(x) * body(self, x) + self.mean, net=linear(), **state)
         module.register_buffer("mean", randn(4))
-        module.vocabulary = list(range(5000))
+        module.vocabulary, module.bits = list(range(5000)), np.random.PCG64(0)
         return module
 
     x, bare = randn(4, 4), make(Function)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,8 +97,10 @@ class Player:
 
     def __del__(self) -> None:
         """A replay may still be running, on a stream of which the allocator knows nothing."""
-        with contextlib.suppress(Exception):  # at exit, or in a forked child
+        try:  # noqa: SIM105 - at exit, even `contextlib` may be gone
             streams.block_on(self._stream)
+        except Exception:  # noqa: BLE001 - at exit, or in a forked child
+            pass
 
 
 _AFTER = "Later calls run eagerly; to avoid this error, pass graphs=False."

@@ -12,7 +12,6 @@ import functools
 import itertools
 import operator
 import os
-import random
 import sys
 import threading
 import types
@@ -24,10 +23,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, tree
-from ..lanes.randomness import is_generator
 from .allowlist import is_platform, is_users
 from .places import MAX_MEMBERS, Moment, Named, array_bytes, base_of, copied, copies, gains, go_back
-from .walk import HOOKS, TABLES, Kind, Walk, attributes_of, default_of
+from .walk import HOOKS, TABLES, Kind, Walk, attributes_of, default_of, generator_of
 
 _MAX_ELEMENTS = 1 << 20  # of an array that is copied
 _SHADOWED = ("len", "print")  # the watch puts these into the globals for a while
@@ -65,6 +63,7 @@ class Image(Walk):
         self._context = contextvars.Context()  # as of `open`
         self._is_current = False
         self._tensor_ids: list[int] = []
+        self._kept: list[Any] = []  # the members as of the last `token`
         self._tokens: list[Any] = []
         self._sizes: list[Any] = []
         self._token = 0
@@ -182,7 +181,7 @@ class Image(Walk):
     def _walk(self, root: nn.Module | None) -> None:
         super().__init__()
         self._root = root
-        self._kept: list[Any] = []  # the members as of the last `token`
+        self._kept = []
         self._places: list[Any] = []
         self._titles: list[tuple[str, bool]] = []  # each place's name, and whether its keys are attributes
         self._sized: list[Collection[Any]] = []
@@ -229,8 +228,8 @@ class Image(Walk):
             self.scripts.append(value)
         if issubclass(cls, nn.Module) or kind.base in _CODE:
             super()._visit(value, kind, name, level)
-        elif issubclass(cls, random.Random) or is_generator(value):
-            self.generators += [value] * is_generator(value)
+        elif (generator := generator_of(value)) is not None:
+            self.generators.append(generator)
         elif issubclass(cls, threading.local):  # a lane's thread would find other values
             self.streams += [name] * (not self._names.isdisjoint(vars(value)))
         elif kind.package in _PLUMBING or str(cls.__module__).startswith("torch._dynamo"):
@@ -330,7 +329,8 @@ class Image(Walk):
         But its values may be written to. A bounded cache shows its keys and results among `parts`, before that dict.
         """
         attributes = attributes_of(view)
-        table = next((part for part in reversed(parts) if issubclass(type(part), dict) and part is not attributes), {})
+        tables = [part for part in parts if issubclass(type(part), dict) and part is not attributes]
+        table = tables[-1] if tables else {}
         if len(table) <= MAX_MEMBERS:
             self._sized.append(table)
             skipped = set(map(id, (table, attributes, *dict.keys(table))))
@@ -340,11 +340,9 @@ class Image(Walk):
         self._follow_all(parts, name, _SHARED)
 
     def _instance(self, value: Any, kind: Kind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
-        cls, members = kind.cls, []
-        if attributes is not None:
-            members += dict.items(attributes)
-            if attributes is not value:  # as in a dict whose entries are its attributes
-                self._add(attributes, name, attributes=True)
+        cls, members = kind.cls, list(dict.items(attributes or {}))
+        if attributes is not None and attributes is not value:  # a dict's entries may be its attributes
+            self._add(attributes, name, attributes=True)
         if kind.slots:
             self._add_named(slots := Named.slots(value, kind.slots), name)
             members += slots.items()

@@ -27,13 +27,12 @@ import torch
 from torch import Tensor
 
 from .. import _torch, tree
-from ..lanes.randomness import is_generator
 from ..replicas import ModuleSnapshot
 from .allowlist import effect_of, is_opaque, is_platform, is_understood, is_users
 from .guards import Guards, Refusal, is_plain
 from .places import MAX_MEMBERS, MISSING, Named, array_bytes, base_of, read
 from .trace import Lookups, Trace, lookups
-from .walk import HOOKS, TABLES, Kind, Walk, attributes_of, default_of, is_mutable, target_of
+from .walk import HOOKS, TABLES, Kind, Walk, attributes_of, default_of, generator_of, is_mutable, target_of
 
 _MAX_GUARDS = 50_000  # beyond those of the modules' own attributes
 _OF_FUNCTIONS = ("__name__", "__qualname__", "__doc__", "__closure__", "__globals__", "__defaults__", "__kwdefaults__")
@@ -123,9 +122,9 @@ class Reach(Walk):
             super()._visit(value, kind, name, _FAR)
         elif issubclass(kind.cls, io.IOBase) and (read(value, "closed") is True or not value.readable()):
             self.guards.found(f"{name}.closed", getattr, value, "closed")  # the trace sees a write
-        elif issubclass(kind.cls, torch.Generator) or (kind.package == "numpy" and is_generator(value)):
-            self.generators[value] = name
-        elif str(kind.cls.__module__).startswith("numpy.random"):  # a bit generator or a seed sequence
+        elif issubclass(kind.cls, torch.Generator) or (kind.package == "numpy" and generator_of(value)):
+            self.generators[generator_of(value)] = name
+        elif str(kind.cls.__module__).startswith("numpy.random"):  # a seed sequence, which counts its children
             if level:
                 self.guards.value(name, pickle.dumps, value)
         elif self._length(value) > MAX_MEMBERS:

@@ -23,6 +23,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch, forks, tree
+from ..lanes.randomness import is_generator
 from .places import MISSING, Named, read
 
 TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
@@ -43,7 +44,7 @@ VIEWS: tuple[type, ...] = (types.MappingProxyType, operator.itemgetter, type(fun
 VIEWS += (type({}.keys()), type({}.values()), type({}.items()))
 _MUTABLE_SEQUENCES = (list, set, collections.deque)
 _CONTAINERS = (dict, *_MUTABLE_SEQUENCES, tuple, frozenset)
-_BASES = (type, types.ModuleType, types.FunctionType, Tensor, contextvars.ContextVar, weakref.ref)
+_BASES: tuple[type, ...] = (type, types.ModuleType, types.FunctionType, Tensor, contextvars.ContextVar, weakref.ref)
 _BASES += (*_CONTAINERS, *PARTS, *VIEWS)
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -182,6 +183,14 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
         return _thread._local.__getattribute__(value, "__dict__")
     found = read(value, "__dict__")
     return found if issubclass(type(found), dict) and found is read(value, "__dict__") else None
+
+
+def generator_of(value: Any) -> Any:
+    """If it is a source of random numbers: a generator that has its state. Or else None."""
+    numpy = sys.modules.get("numpy.random")
+    if numpy is not None and issubclass(type(value), numpy.BitGenerator):
+        return numpy.Generator(value)
+    return value if is_generator(value) else None
 
 
 def target_of(reference: Any) -> Any:

@@ -220,7 +220,7 @@ def log(self, x):
         (lambda self, x: random.random(), "on the CPU with random()"),
         (lambda self, x: self.python.random(), "on the CPU with random()"),
         (lambda self, x: self.numpy.random(), "from self.numpy"),
-        (lambda self, x: self.bits.random_raw() % 7, "it changes self.bits"),
+        (lambda self, x: self.bits.random_raw() % 7, "from self.bits"),
         (lambda self, x: torch.rand((), generator=self.own).item(), "from self.own"),
         (lambda self, x: np.random.default_rng().random() * 0 + 1, "on the CPU with urandom()"),
         (lambda self, x: time.time() * 0 + 1, "reads the clock"),

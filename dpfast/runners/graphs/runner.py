@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch, tree
+from ..._torch import stream_uses
 from ...errors import free_frames
 from ...findings import FindingLog, listing
 from ...inputs import Shard
@@ -35,6 +36,7 @@ class Graphs:
     """Chooses each call's runner for one wrapper, and has its counts for `report()`."""
 
     def __init__(self, findings: FindingLog) -> None:
+        stream_uses.stay_wrapped()
         self._cache = GraphCache(findings)
         self._found: tuple[ProgramState | None, ...] = ()  # the answer that `snapshot` has found for this call
 

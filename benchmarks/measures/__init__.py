@@ -13,11 +13,11 @@ from benchmarks.harness.tables import Figure
 
 from .bounds import in_flight, pinned
 from .clock import inference, replay, scaling, small_tensors, step
-from .counts import busiest, calls, copies, syncs, traffic
+from .counts import busiest, calls, copies, growth, syncs, traffic
 from .settings import Settings
 
 _CLOCK = step, inference, replay, small_tensors, scaling
 MEASURES: dict[str, Callable[[Settings], Iterator[Figure]]] = {
     measure.__name__.replace("_", "-"): measure
-    for measure in (*_CLOCK, calls, busiest, traffic, copies, syncs, pinned, in_flight)
+    for measure in (*_CLOCK, calls, growth, busiest, traffic, copies, syncs, pinned, in_flight)
 }

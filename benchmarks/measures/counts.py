@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from benchmarks.harness import peaks, peers, probes, workloads
 from benchmarks.harness.peers import OURS, Peer
 from benchmarks.harness.tables import Figure
 from benchmarks.harness.workloads import Workload
+from dpfast.follow import binary
 from tests import vgpu
 from tests.vgpu import recording
 
@@ -34,14 +35,35 @@ def calls(settings: Settings) -> Iterator[Figure]:
     yield Figure("calls added", large - tiny, "<=", 20_000, f"{large:,} against {tiny:,}")
 
 
-def python_calls(make_step: Callable[[], Callable[[], object]]) -> int:
+def growth(settings: Settings) -> Iterator[Figure]:
+    """Python and builtin calls in a steady forward, in all threads: those on 8 GPUs, over those on 2."""
+
+    def make_step(workload: Workload, lanes: Sequence[torch.device]) -> Callable[[], object]:
+        peer = peers.make(OURS, workload, lanes)
+
+        def step() -> None:
+            loss, hook = peer.loss(), sys.getprofile()
+            sys.setprofile(None)
+            loss.backward()
+            peer.optimizer.step()
+            sys.setprofile(hook)
+
+        return step
+
+    binary.lack(wait=True)
+    for name, workload in settings.workloads():
+        many, few = (python_calls(functools.partial(make_step, workload, EIGHT_LANES[:n]), 8) for n in (8, 2))
+        yield Figure(name, many / few, "<=", 1.2, f"{many:,} against {few:,}")
+
+
+def python_calls(make_step: Callable[[], Callable[[], object]], warmup: int = WARMUP) -> int:
     """Count in all threads. A thread gets a profile hook only as it starts, so the step's owner is made in here."""
     events: list[str] = []
     threading.setprofile(hook := lambda _frame, event, _argument: events.append(event))
     try:
         with probes.new_threads(), torch.autograd.set_multithreading_enabled(False):  # autograd's threads get no hook
             step = make_step()
-            for _ in range(WARMUP):
+            for _ in range(warmup):
                 step()
             events.clear()
             sys.setprofile(hook)

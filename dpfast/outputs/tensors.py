@@ -1,8 +1,6 @@
-"""Joins the tensors of an output. Plain ones get a slot, and are gathered together in the end.
+"""Joins the tensors of an output, in the way that the watch has found or the user has named.
 
-How each leaf of an output is joined, as the watch has found.
-
-What users are told of outputs that cannot be joined as they are.
+Plain ones get a slot, and are gathered together in the end. Large ones stay on the lanes.
 """
 
 from __future__ import annotations
@@ -27,43 +25,6 @@ from ..plan import Lane
 from ..rules import Cut, Pool
 from ..thresholds import SHARDED_FROM
 from ..tree import DEFAULT, Kind, Node, Path, Slot
-
-
-def other_axis(pieces: Sequence[Tensor], rows: list[int], path: Path, dim: int) -> str:
-    """The advice to join on an axis that does have the lanes' rows, if there is one."""
-    for axis in range(pieces[0].ndim):
-        if axis != dim and [piece.shape[axis] for piece in pieces] == rows:
-            return f"If its batch is on axis {axis}, pass {path.entry(axis, 'out_dims')}. "
-    return ""
-
-
-def require_one_shape(terms: Sequence[Any], path: Path) -> None:
-    if len({term.shape for term in terms}) > 1:
-        raise ValueError(
-            f'out_dims has "sum" for {path}, but its shapes in the lanes differ: {[list(t.shape) for t in terms]}. '
-            "Give it one shape, as minlength does for bincount, or name its batch axis."
-        )
-
-
-def mismatch(path: Path, forms: Sequence[Any]) -> ValueError:
-    return ValueError(
-        f"{path} has another form in different lanes: {list(forms)}. Return the same structure from each. For a "
-        f"list with one entry a sample, pass {path.entry('items', 'out_dims')}; for the first lane's value alone, "
-        f"{path.entry(None, 'out_dims')}."
-    )
-
-
-def noting_joins(findings: FindingLog, from_bytes: int) -> Callable[[str, int], None]:
-    def note(op: str, nbytes: int) -> None:
-        if nbytes >= from_bytes:
-            findings.note(
-                "join",
-                "Large outputs were joined on the output device, since {names} needed them whole.",
-                "If an op works row by row, run it through dpfast.map_shards, or move it into forward.",
-                names=[op],
-            )
-
-    return note
 
 
 class Join(enum.Enum):
@@ -204,7 +165,7 @@ class TensorJoiner:
             joined = transfer.join_padded(pieces, dim, self.options.pad_value, device, self.route)
         elif self._stays_sharded(pieces, owner):
             shards = [
-                piece.clone() if _torch.storage_id(piece) in result.borrowed() else piece
+                piece.clone() if _is_borrowed(piece, result) else piece
                 for piece, result in zip(pieces, self.results, strict=True)
             ]
             joined = sharded.wrap(shards, dim, device, self.route, noting_joins(self.findings, SHARDED_FROM // 4))
@@ -300,3 +261,46 @@ class TensorJoiner:
                     f"{path} of lane {result.lane.index} is on {piece.device}, not on its own {result.lane.device}: it "
                     "is likely another lane's, read from an object that the lanes share. Keep it in a local variable."
                 )
+
+
+def _is_borrowed(piece: Tensor, result: ShardOutput) -> bool:
+    """To list a model's storages takes long. Beyond the first lane, a weight is an alias, and so shares its storage."""
+    users, alone = (_torch.storage_users(own.untyped_storage()) for own in (piece, torch.empty(0, device=CPU)))
+    return (users > alone or not result.lane.index) and _torch.storage_id(piece) in result.borrowed()
+
+
+def other_axis(pieces: Sequence[Tensor], rows: list[int], path: Path, dim: int) -> str:
+    """The advice to join on an axis that does have the lanes' rows, if there is one."""
+    for axis in range(pieces[0].ndim):
+        if axis != dim and [piece.shape[axis] for piece in pieces] == rows:
+            return f"If its batch is on axis {axis}, pass {path.entry(axis, 'out_dims')}. "
+    return ""
+
+
+def require_one_shape(terms: Sequence[Any], path: Path) -> None:
+    if len({term.shape for term in terms}) > 1:
+        raise ValueError(
+            f'out_dims has "sum" for {path}, but its shapes in the lanes differ: {[list(t.shape) for t in terms]}. '
+            "Give it one shape, as minlength does for bincount, or name its batch axis."
+        )
+
+
+def mismatch(path: Path, forms: Sequence[Any]) -> ValueError:
+    return ValueError(
+        f"{path} has another form in different lanes: {list(forms)}. Return the same structure from each. For a "
+        f"list with one entry a sample, pass {path.entry('items', 'out_dims')}; for the first lane's value alone, "
+        f"{path.entry(None, 'out_dims')}."
+    )
+
+
+def noting_joins(findings: FindingLog, from_bytes: int) -> Callable[[str, int], None]:
+    def note(op: str, nbytes: int) -> None:
+        if nbytes >= from_bytes:
+            findings.note(
+                "join",
+                "Large outputs were joined on the output device, since {names} needed them whole.",
+                "If an op works row by row, run it through dpfast.map_shards, or move it into forward.",
+                names=[op],
+            )
+
+    return note

@@ -41,24 +41,24 @@ def caller() -> types.FrameType:
 def site_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], base: types.FrameType | None) -> Hashable:
     """What a handler is given, where in the user's code, and the axes and flags that decide what it does."""
     frame = user_frame(sys._getframe(_HANDLERS), base)
-    flags = [
-        value == 0 if cls is float else value  # a rate of 0 draws no random numbers
-        for value in ((*args, *kwargs.values()) if kwargs else args)
-        if (cls := type(value)) is bool or cls is str or cls is float or (cls is int and value in _AXES)
-    ]
-    flags += [_axes(value) for value in (*args[1:], *kwargs.values()) if type(value) in _LISTS]
+    flags: list[Hashable] = [func]
+    for place, value in enumerate((*args, *kwargs.values()) if kwargs else args):
+        if (cls := type(value)) is Tensor:
+            continue
+        if cls is bool or cls is str or (cls is int and value in _AXES):
+            flags.append(value)
+        elif cls is float:
+            flags.append(value == 0)  # a rate of 0 draws no random numbers
+        elif cls in _LISTS and (place or not args):
+            flags.append(tuple([own for own in value[:8] if type(own) is int and own in _AXES]))
     if frame is None:
-        return func, *flags
+        return tuple(flags)
     code, at = frame.f_code, frame.f_lasti
     while not code.co_code[at]:  # a call of a Python function is made from the last of its inline caches
         at -= 2
     if code.co_code[at] == _PRECALL:
         at += 4
-    return func, code.co_filename, frame.f_lineno, at, *flags
-
-
-def _axes(values: Sequence[Any]) -> Hashable:
-    return tuple(value for value in values[:8] if type(value) is int and value in _AXES)
+    return *flags, code.co_filename, code.co_firstlineno, at
 
 
 class Trail:
@@ -72,7 +72,7 @@ class Trail:
 
     def step(self, site: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
         last, self._last = self._last, site
-        return last, site, *map(self.maker, args), *map(self.maker, kwargs.values())
+        return last, site, *map(self.maker, (*args, *kwargs.values()) if kwargs else args)
 
     def made(self, result: Any, site: Hashable) -> None:
         if isinstance(result, Tensor):

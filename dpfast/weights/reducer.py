@@ -14,6 +14,7 @@ Where the followers' binary is loaded, the Packs are those of `follow/packs.h`, 
 from __future__ import annotations
 
 import collections
+import operator
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ from ..thresholds import LARGE_BYTES
 from .buckets import aliases
 from .sums import Term, start_sum
 
+_strides = operator.attrgetter("strides")
+
 
 class GradientGroup:
     """Members of one bucket whose gradients travel together."""
@@ -38,19 +41,24 @@ class GradientGroup:
     def __init__(self, indices: list[int], specs: Sequence[Spec]) -> None:
         self.indices, self.specs = indices, [specs[index] for index in indices]
         self.dtype, self.everyone = self.specs[0].dtype, tuple(range(len(indices)))
-        self._strides = [spec.strides for spec in self.specs]
         self.travels_as_is = len(indices) == 1 and self.specs[0].nbytes >= LARGE_BYTES
         self._tiling = Tiling(self.specs)
+        self._part = self.everyone, self._tiling  # the last members asked for: a weight that is unused mostly stays so
         self.last: Callable[[], Tensor | None] = lambda: None  # the token of the last call's reduction
         self.sources: dict[int, tuple[int, streams.Stream, streams.Event]] = {}  # a lane and its stream, by an event
 
     def tiling(self, members: tuple[int, ...]) -> Tiling:
-        return self._tiling if len(members) == len(self.specs) else Tiling([self.specs[member] for member in members])
+        if len(members) == len(self.specs):
+            return self._tiling
+        if (part := self._part)[0] != members:
+            part = self._part = members, Tiling([self.specs[member] for member in members])
+        return part[1]
 
-    def fits(self, grads: Sequence[Any]) -> bool:
-        """The usual case: every gradient is there, and lies as its weight does."""
+    def fits(self, grads: Sequence[Any], members: tuple[int, ...] | None = None) -> bool:
+        """The usual case: each member's gradient is there, and lies as its weight does."""
+        strides = list(map(_strides, self.specs if members is None else self.tiling(members).specs))
         try:  # a Python loop over the gradients of eight lanes would cost a tenth of the step
-            if set(map(type, grads)) != {Tensor} or list(map(Tensor.stride, grads)) != self._strides:
+            if set(map(type, grads)) != {Tensor} or list(map(Tensor.stride, grads)) != strides:
                 return False
             return (
                 all(map(Tensor.data_ptr, grads))
@@ -246,6 +254,10 @@ class Reduction:
         self, lane: int, grads: Sequence[Tensor | None], this: _Pass, stream: streams.Stream
     ) -> tuple[tuple[int, ...], list[Tensor]]:
         """The members whose gradients can be packed, and those in the weights' layout. The others go one by one."""
+        given = tuple(member for member, grad in enumerate(grads) if grad is not None)
+        there: list[Any] = list(map(grads.__getitem__, given))
+        if not given or (not torch.is_grad_enabled() and self.group.fits(there, given)):
+            return given, there
         members, dense = [], []
         for member, (grad, spec) in enumerate(zip(grads, self.group.specs, strict=True)):
             if grad is None:

@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -113,9 +113,11 @@ class Weights:
         route: Route,
         on_finish: Callable[[float], None],
         opens: bool = True,
+        attached: Container[int] | None = None,
     ) -> list[LaneWeights]:
         """Unless it `opens` them, a lane that is to run the user's Python must call `open` on its arrivals first.
 
+        `attached` has the places of the only tensors whose gradients will come from the lanes, if that is known.
         The host's own work comes first, since both the pace and a fingerprint may make it wait.
         """
         tensors = snapshot.tensors
@@ -128,6 +130,8 @@ class Weights:
         self._passes = set() if _torch.in_ddp() else None
         stream = streams.of(snapshot.home)
         if torch.is_grad_enabled():
+            if attached is not None:
+                wanted = list(map(operator.and_, wanted, map(attached.__contains__, itertools.count())))
             self._regroup(tensors, wanted, exotic)
             call = ReducerCall(snapshot.home, stream, route, on_finish, self._zeros_for_unused, self._passes)
             gradients, untracked = self._open(snapshot, call), self._untracked

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,17 @@ from torch import Tensor
 
 from .. import forks
 from .autograd import backward_id, inference_mode
-from .fallback import ONE_DEVICE, Feature, private
+from .fallback import Feature
+from .operators import *  # noqa: F403
+from .operators import __all__ as _others
+from .operators import cached_for_aten, decompose, is_composite, written_arguments
+
+__all__ = [
+    "AboveAutograd", "base_of", "dispatches_to_python", "exchange", "fill", "hollow", "is_held", "is_refusal",
+    "is_view", "l1_loss_weight", "like_inference", "no_dispatch", "no_subclass_function", "no_transforms", "redispatch",
+    "strided_alias", "subclassing", "watch_data_assignment",
+]  # fmt: skip
+__all__ += _others  # noqa: PLE0605
 
 _T = TypeVar("_T", bound=Tensor)
 _R = TypeVar("_R")
@@ -27,15 +38,6 @@ _REFUSAL = (
     'Pass tensor.full() instead, or build the wrapper with outputs="gathered".'
 )
 
-# The watch needs these too.
-Feature(
-    "redispatching",
-    "torch._C.DispatchKey",
-    "torch._C._DisableTorchDispatch",
-    "torch._ops.OpOverload.has_kernel_for_dispatch_key",
-    without=ONE_DEVICE,
-    probe=lambda: callable(torch.ops.aten.t.default._op_dk),
-)
 subclassing = Feature(
     "subclassing",
     "torch.Tensor._make_wrapper_subclass",
@@ -46,6 +48,7 @@ subclassing = Feature(
     "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._autograd.CreationMeta",
     "torch._C._autograd._set_creation_meta",
+    "torch._C._dispatch_has_computed_kernel_for_dispatch_key",
     "torch._C._dispatch_keys",
     "torch._C._set_storage_data_ptr_access_error_msg",
     "torch._C._set_throw_on_mutable_data_ptr",
@@ -105,11 +108,7 @@ def fill(tensor: Tensor, storage: torch.UntypedStorage) -> None:
         tensor.data = values  # `set_` would ask for the old address
 
 
-@private(
-    "torch._has_compatible_shallow_copy_type",
-    otherwise=lambda notify: None,
-    without="`tensor.data = output` needs `output.full()` for a large output",
-)
+@subclassing.uses("torch._has_compatible_shallow_copy_type")
 def watch_data_assignment(notify: Callable[[Tensor], object]) -> None:
     """From now on, `plain.data = x` first calls `notify(x)` if `x` has `__torch_dispatch__`. Only one can watch.
 
@@ -176,49 +175,64 @@ def exchange(first: Tensor, second: Tensor) -> None:
         first._backward_hooks = None  # those so far stay with the old node, and later ones must go to the new
 
 
-def operators(names: str) -> list[Any]:
-    """Those ATen operators that this release has, given as `name.overload`."""
-    pairs = (name.split(".") for name in names.split())
-    found = (getattr(getattr(torch.ops.aten, name, None), overload, None) for name, overload in pairs)
-    return [op for op in found if op is not None]
+subclassing.need(
+    "above_autograd",
+    "torch._C._ForceDispatchKeyGuard",
+    "torch._C._dispatch_tls_local_exclude_set",
+    "torch._C._dispatch_tls_local_include_set",
+    "torch._C._pop_torch_dispatch_stack",
+    "torch._C._push_on_torch_dispatch_stack",
+)
 
 
-def cached_for_aten(function: Callable[[Any], _R]) -> Callable[[Any], _R]:
-    """`functools.cache` for a function of an operator, which keeps no user's operator, or its kernels, alive."""
-    cached = functools.cache(function)
+class AboveAutograd:
+    """A dispatch mode that sees the operators of a torch function after autocast, but before autograd.
 
-    @functools.wraps(function)
-    def call(op: Any) -> _R:
-        return cached(op) if op.namespace == "aten" else function(op)
+    The function runs with autograd's dispatch keys off, and each of its operators with them on again. It is no
+    `TorchDispatchMode`, which keeps flags for the whole process, and which Ctrl-C can leave half entered.
 
-    return call
+    Args:
+        handler: It gets each operator that has a subclass among its operands, the arguments, the keywords, and
+            whether the operator is a step of a composite one. Autograd records what it does.
+    """
+
+    def __init__(self, handler: Callable[[Any, Any, Any, bool], Any], excluded: Any = None) -> None:
+        self._handler, self._is_step = handler, excluded is not None
+        self._excluded = _C._dispatch_tls_local_exclude_set() if excluded is None else excluded
+
+    def call(self, function: Callable[..., _R], args: Sequence[Any], kwargs: dict[str, Any]) -> _R:
+        with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), self._excluded | _autograd_keys()):
+            try:
+                _C._push_on_torch_dispatch_stack(self)
+                return function(*args, **kwargs)
+            finally:
+                _C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, op: Any, classes: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        (autocast, has_steps), kwargs = _dispatch_of(op), kwargs or {}
+        excluded = self._excluded | autocast
+        if classes and has_steps:
+            return AboveAutograd(self._handler, excluded).call(decompose, (op, args, kwargs), {})
+        with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+            return self._handler(op, args, kwargs, self._is_step) if classes else op(*args, **kwargs)
+
+
+def _key_set(names: Sequence[str]) -> Any:
+    sets = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
+    return functools.reduce(operator.or_, sets, _C.DispatchKeySet(_C.DispatchKey.Undefined))
+
+
+@functools.cache
+def _autograd_keys() -> Any:
+    return _key_set(["AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"])
 
 
 @cached_for_aten
-def is_composite(op: Any) -> bool:
-    """Whether an operator is written in terms of others. Only inference mode lets these reach a subclass."""
-    has_kernel = op.has_kernel_for_dispatch_key
-    return has_kernel(_C.DispatchKey.CompositeImplicitAutograd) and not has_kernel(_C.DispatchKey.CPU)
-
-
-def decompose(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def written_arguments(op: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(op._schema.arguments)
-    return [(i, argument.name) for i, argument in arguments if argument.alias_info and argument.alias_info.is_write]
-
-
-def counting_writes(op: Any) -> contextlib.AbstractContextManager[None]:
-    """From `__torch_dispatch__`: let the writes of `op` reach the version counters, as they do with plain tensors.
-
-    An operator that returns nothing, such as `_foreach_add_`, may leave that to those which it calls.
-    """
-    key = _C.DispatchKey.ADInplaceOrView
-    if op._schema.returns or op.has_kernel_for_dispatch_key(key):
-        return contextlib.nullcontext()
-    return _C._SetExcludeDispatchKeyGuard(key, False)
+def _dispatch_of(op: Any) -> tuple[Any, bool]:
+    """The keys under which autocast has dealt with an operator, and whether to follow the steps that it is made of."""
+    keys = [name for name in ("AutocastCPU", "AutocastCUDA") if op.has_kernel_for_dispatch_key(name)]
+    is_fused = op.has_kernel_for_dispatch_key(_C.DispatchKey.CUDA)
+    return _key_set(keys), op.namespace == "aten" and is_composite(op) and not op.is_view and not is_fused
 
 
 def _call_clone(function: Any, classes: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

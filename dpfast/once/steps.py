@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _torch, rules
-from ..rules import Cut, Layout, Pool
+from ..rules import Cut, Layout, Pool, filled
 from .spread import Form, Lanes, Spread, Strides, dense_like, form_of, is_spread
 
 _HOLE = torch.empty(0, device="cpu")
@@ -43,18 +43,6 @@ def frozen(values: Iterable[Any], key: list[Any], tensors: list[Any]) -> None:
             key += value if cls.__hash__ is not None else id(value), cls
 
 
-def filled(values: Iterable[Any], tensors: Iterator[Tensor]) -> list[Any]:
-    """The same arguments, with other tensors."""
-    return [
-        next(tensors)
-        if isinstance(value, Tensor)
-        else filled(value, tensors)
-        if type(value) in (list, tuple)
-        else value
-        for value in values
-    ]
-
-
 class Step:
     """It holds no tensor. `columns` has each argument's value in each lane, and is empty if the op needs one device."""
 
@@ -66,7 +54,7 @@ class Step:
         self.writes = [at for at, (role, _) in enumerate(operands) if role in rules.written(op)]
         self.hidden = [at for at, (role, _) in enumerate(operands) if role in rules.hidden_writes(op, named)]
         self.aliases = op.is_view or self.name == "_unsafe_view"
-        self.is_random = torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
+        self.is_random = rules.is_random(op, named)
         self.columns: list[Sequence[Any]] = []
         forms: list[Any] = [tensor.form if is_spread(tensor) else None for _, tensor in operands]  # type: ignore[attr-defined]
         places = [form.place if form and form.lanes == lanes else None for form in forms]
@@ -110,7 +98,7 @@ class Step:
     def _lay_out(self, op: Any, given: dict[str, Any], positional: int, layout: Layout) -> None:
         lanes, calls = self._lanes, []
         for size, device in zip(lanes.sizes, lanes.devices, strict=True):
-            own = _scaled(given, layout.scaled, size, sum(lanes.sizes))
+            own = layout.arguments(given, size, sum(lanes.sizes))
             if given.get("device") is not None:
                 own["device"] = device
             calls.append(filled(own.values(), itertools.repeat(_HOLE)))
@@ -177,12 +165,3 @@ def _without_rows(op: Any, name: str, named: dict[str, Any], places: list[Any]) 
 
 def _with_keywords(op: Any, names: Sequence[str], *values: Any) -> Any:
     return op(*values[: -len(names)], **dict(zip(names, values[-len(names) :], strict=True)))
-
-
-def _scaled(given: dict[str, Any], scaled: Iterable[tuple[str, int | None]], size: int, rows: int) -> dict[str, Any]:
-    own: Any = {name: list(value) if isinstance(value, (list, tuple)) else value for name, value in given.items()}
-    for name, at in scaled:
-        if name in own:
-            holder, key = (own, name) if at is None else (own[name], at)
-            holder[key] = holder[key] if holder[key] == -1 else holder[key] * size // rows
-    return own

@@ -48,6 +48,7 @@ class Layout:
         scaled: The arguments that are in proportion to the rows, each as its name and, in a list, its position.
         numbers: An index that must count up from 0 by `step`, and that each shard counts from 0 again.
         addend: The position of an operand that is part of a sum: one shard takes it, and the others zeros like it.
+        is_exact: False if the shards' results differ from the whole batch's unless the caller corrects them.
     """
 
     operands: list[Cut | None]
@@ -56,6 +57,18 @@ class Layout:
     numbers: Tensor | None = None
     step: int = 1
     addend: int | None = None
+    is_exact: bool = True
+
+    def arguments(self, given: Mapping[str, Any], size: int, rows: int) -> dict[str, Any]:
+        """The arguments by name for a shard that has `size` of the `rows`. The tensors are still the whole batch's."""
+        own: Any = dict(given)
+        for name, at in self.scaled:
+            if name in own:
+                if at is not None:
+                    own[name] = list(own[name])
+                holder, key = (own, name) if at is None else (own[name], at)
+                holder[key] = holder[key] if holder[key] == -1 else holder[key] * size // rows
+        return own
 
     def result(self, position: int, rank: int) -> Cut | Pool:
         """Of the tensor at `position` among the results, with lists laid flat, which has `rank` axes."""
@@ -106,7 +119,7 @@ class Call(NamedTuple):
         if isinstance(places, Mapping):
             places = [places.get(name) for name, _ in self.operands]
         cuts = [self._cut(tensor, place) for place, (_, tensor) in zip(places, self.operands, strict=True)]
-        found = tuple(Cut(result, self.outer) if isinstance(result, int) else result for result in results)
+        found = tuple([Cut(result, self.outer) if isinstance(result, int) else result for result in results])
         return Layout(cuts, found, tuple(entry for entry in scaled if self.args.get(entry[0]) is not None), **details)
 
     def all_on(self, axis: int, *results: Cut | Pool | int, **details: Any) -> Layout:
@@ -142,6 +155,11 @@ class MixesRows(Exception):
 def require(condition: object) -> None:
     if not condition:
         raise MixesRows
+
+
+def counts_up(numbers: Tensor, step: int) -> bool:
+    """Whether `Layout.numbers` is what the rule takes it for. The host waits to see that."""
+    return numbers.flatten().tolist() == list(range(0, step * numbers.numel(), step))
 
 
 def is_placeholder(tensor: Tensor) -> bool:

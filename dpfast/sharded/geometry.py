@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..rules import Cut
+
 
 class Placement(NamedTuple):
     """The axis that is cut, and each shard's rows and device. Empty shards are left out."""
@@ -21,6 +23,12 @@ class Placement(NamedTuple):
     dim: int
     sizes: tuple[int, ...]
     devices: tuple[torch.device, ...]
+
+    def on(self, dim: int, length: int) -> Placement:
+        """The same rows on another axis, whose length is a whole multiple of them."""
+        rows = sum(self.sizes)
+        sizes = self.sizes if length == rows else tuple(size * length // rows for size in self.sizes)
+        return Placement(dim, sizes, self.devices)
 
 
 class StridedView(NamedTuple):
@@ -37,7 +45,7 @@ class StridedView(NamedTuple):
     @property
     def order(self) -> tuple[int, ...]:
         """The axes, outermost in memory first."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: (-self.strides[axis], self.shape[axis] == 1)))
+        return _order(self.shape, self.strides)
 
 
 class Windows(NamedTuple):
@@ -45,6 +53,11 @@ class Windows(NamedTuple):
 
     placement: Placement
     layouts: tuple[tuple[int, StridedView], ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1)))
 
 
 def dense(shape: Sequence[int], order: Sequence[int]) -> StridedView:
@@ -101,3 +114,20 @@ def locate(base: StridedView, placement: Placement, view: StridedView) -> Window
             layouts.append(window(shard, resized(view.shape, dim, end - begin), first + begin * step))
     sizes = tuple(layout.shape[dim] for _, layout in layouts)
     return Windows(Placement(dim, sizes, tuple(placement.devices[shard] for shard, _ in layouts)), tuple(layouts))
+
+
+def locate_blocks(base: StridedView, placement: Placement, view: StridedView) -> tuple[Cut, Placement] | None:
+    """Find a view that has all the rows several times over on one axis, as `view(T * B)` of `[T, B]` does.
+
+    The placement is that of the view with this axis unflattened. Its shards can be flattened again with no copy.
+    """
+    inner = base.strides[placement.dim]
+    period = inner * base.shape[placement.dim]
+    for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+        if size * stride > period > 0 and size * stride % period == inner % stride == 0:
+            shape = *view.shape[:axis], size * stride // period, period // stride, *view.shape[axis + 1 :]
+            strides = *view.strides[:axis], period, *view.strides[axis:]
+            found = locate(base, placement, StridedView(shape, strides, view.offset))
+            if found is not None and found.placement.dim == axis + 1:
+                return Cut(axis, shape[axis]), found.placement
+    return None

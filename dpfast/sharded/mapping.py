@@ -1,19 +1,31 @@
-"""A user's own row-wise function, run where the rows are."""
+"""A user's own row-wise function, run where the rows are.
+
+Each shard's random numbers follow from the output device's generator alone. That is the one which a plain tensor would
+draw from, and so the one which a checkpoint restores before it recomputes.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import dataclasses
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _torch, tree
-from .draws import as_first_run, own_draws
-from .interrupts import interruptible
-from .table import DeclinedError, Site, site_of
+from .. import _torch, forks, tree
+from ..lanes.randomness import separate_streams
+from ..rules import Cut, MixesRows
+from .execution import Site, site_of
+from .geometry import Placement
+from .safety import interruptible
 from .tensor import plain
+
+_MOST_REMEMBERED = 1024
+_runs: dict[Hashable, _Runs] = {}
+_remembering = forks.lock()
 
 
 @_torch.never_compiled
@@ -28,21 +40,21 @@ def map_shards(fn: Callable[..., Any], *args: Any) -> Any:
     """
     given = tree.opened(args, "map_shards' args")
     tensors = [leaf for leaf in _leaves(given) if isinstance(leaf, Tensor)]
-    with as_first_run(fn, tensors, site_of(tensors, "map_shards")) as site:
+    with _as_first_run(fn, tensors, site_of(tensors, "map_shards")) as site:
         return fn(*args) if site is None else _map(fn, given, tensors, site)
 
 
 def _map(fn: Any, given: Any, tensors: Sequence[Tensor], site: Site) -> Any:
     with _torch.no_subclass_function():
-        rows = (sum(site.where.sizes),)
+        rows, cut = (sum(site.where.sizes),), site.cut
         try:
-            parts = site.split([(t, site.dim if t.shape[site.dim : site.dim + 1] == rows else None) for t in tensors])
-        except DeclinedError:
+            parts = site.split([(t, cut if t.shape[cut.axis : cut.axis + 1] == rows else None) for t in tensors])
+        except MixesRows:
             seen = ", ".join(f"{str(tensor.layout).removeprefix('torch.')} on {tensor.device}" for tensor in tensors)
             raise ValueError(
                 f"map_shards got tensors that are {seen}. Pass dense tensors on {site.origin.device}."
             ) from None
-    with own_draws(site) as was_seeded:
+    with _own_draws(site) as was_seeded:
         results = [_run(fn, given, tensors, *share) for share in zip(parts, site.where.devices, strict=True)]
         are_alike = was_seeded()
     if are_alike:
@@ -79,7 +91,7 @@ def _assemble(site: Site, results: Sequence[Any]) -> Tensor | None:
             raise TypeError(f"map_shards' fn returned a {type(result).__name__}. It must return dense tensors.")
     shards = [plain(result, "map_shards") for result in results]
     with _torch.no_subclass_function():
-        return site.assemble(shards, _axis(site, shards))
+        return site.assemble(shards, Cut(_axis(site, shards)))
 
 
 def _axis(site: Site, results: Sequence[Tensor]) -> int:
@@ -87,12 +99,91 @@ def _axis(site: Site, results: Sequence[Tensor]) -> int:
     first, sizes = results[0], site.where.sizes
     alike = all(result.ndim == first.ndim and result.dtype == first.dtype for result in results)
     for exact in (True, False) if alike else ():
-        for axis in sorted(range(first.ndim), key=lambda axis: axis != site.dim):
+        for axis in sorted(range(first.ndim), key=lambda axis: axis != site.cut.axis):
             scale = 1 if exact else first.shape[axis] // sizes[0]
             expected = [(*first.shape[:axis], scale * size, *first.shape[axis + 1 :]) for size in sizes]
-            if [result.shape for result in results] == expected and (exact or axis == site.dim):
+            if [result.shape for result in results] == expected and (exact or axis == site.cut.axis):
                 return axis
     raise ValueError(
         f"map_shards' fn returned shapes {[list(result.shape) for result in results]} for shards of {list(sizes)} "
         "rows. It must keep the rows, in one dtype: return a value for each row, and reduce the result afterwards."
     )
+
+
+@dataclasses.dataclass
+class _Runs:
+    """Where a function has drawn from one state of the generator. That is one site, unless the user seeds anew."""
+
+    sites: dict[Placement | None, Site | None]
+    recomputed: bool = False
+
+
+@contextlib.contextmanager
+def _own_draws(site: Site) -> Iterator[Callable[[], bool]]:
+    """Let each shard draw numbers of its own. It gives a function that tells whether seeding has undone that."""
+    home, gpus = site.origin.device, [device for device in site.where.devices if device.type == "cuda"]
+    leading = _following_cpu(gpus[0]) if gpus and home.type != "cuda" else contextlib.nullcontext()
+    with leading, separate_streams([home, *gpus]) as was_seeded:
+        yield was_seeded
+
+
+@contextlib.contextmanager
+def _as_first_run(fn: Callable[..., Any], tensors: Sequence[Tensor], site: Site | None) -> Iterator[Site | None]:
+    """Where to run `fn`, whose tensors are at `site` now: in a recomputation, wherever it drew the first time.
+
+    Other cuts would draw other numbers. The tensors may have been joined since, which a reentrant checkpoint does not
+    notice. Its recomputation is known by the generator, which it has put back.
+    """
+    in_backward = _torch.backward_id() != -1
+    if not in_backward and not _torch.in_function_forward() and _torch.saved_tensor_hooks() is None:
+        yield site
+        return
+    key = _situation(fn, tensors)
+    if in_backward:
+        yield _recall(key, site)
+        return
+    yield site
+    if key != _situation(fn, tensors):
+        _remember(key, site and site._replace(origin=site.origin._replace(on_join=None)))
+
+
+def _remember(key: Hashable, site: Site | None) -> None:
+    with _remembering:
+        runs = _runs.pop(key, None)
+        _runs[key] = runs = _Runs({}) if runs is None or runs.recomputed else runs
+        runs.sites[None if site is None else site.where] = site
+        if len(_runs) > _MOST_REMEMBERED:
+            del _runs[next(iter(_runs))]
+
+
+def _recall(key: Hashable, site: Site | None) -> Site | None:
+    with _remembering:
+        if (runs := _runs.get(key)) is None:
+            return site
+        runs.recomputed = True
+        return next(iter(runs.sites.values())) if len(runs.sites) == 1 else site
+
+
+def _situation(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Hashable:
+    forms = [(tensor.shape, tensor.device, _digest(tensor.device)) for tensor in tensors if not tensor.is_nested]
+    return getattr(fn, "__qualname__", type(fn).__qualname__), *forms
+
+
+@contextlib.contextmanager
+def _following_cpu(device: torch.device) -> Iterator[None]:
+    """Seed a GPU from the CPU's generator, and move that on if the GPU draws."""
+    generator = torch.cuda.default_generators[device.index].graphsafe_get_state()  # see `separate_streams`
+    state = generator.get_state()
+    try:
+        generator.manual_seed(_digest(torch.device("cpu")))
+        yield
+    finally:
+        drawn = generator.get_offset()
+        generator.set_state(state)
+        if drawn:
+            torch.rand((), device="cpu")
+
+
+def _digest(device: torch.device) -> int:
+    state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    return int.from_bytes(hashlib.blake2b(bytes(state.tolist()), digest_size=7).digest(), "little")

@@ -1,4 +1,7 @@
-"""How torch's losses average, so that the losses of several shards can be added up to the whole batch's."""
+"""How torch's losses average, so that the losses of several shards can be added up to the whole batch's.
+
+The commonest losses run on each shard as one function. That costs the host less than their operators would one by one.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..rules import require
+from .execution import Operation, lay_out, wide
+
+aten = torch.ops.aten
+
 BY_CLASS = (F.cross_entropy, F.nll_loss)
 BY_ELEMENT = (
     F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.poisson_nll_loss, F.soft_margin_loss,
     F.binary_cross_entropy, F.binary_cross_entropy_with_logits,
 )  # fmt: skip
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype to add up partial results in: a shard's sum can overflow float16 where the mean does not."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def denominator(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | int:
@@ -36,3 +39,42 @@ def denominator(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Te
     if weight is None:
         return counted.sum()
     return torch.where(counted, weight.detach()[labels * counted], 0).sum(dtype=wide(weight.dtype))
+
+
+def elementwise_loss(operation: Operation) -> Tensor:
+    """Only the sum or mean over two tensors of one shape."""
+    func, (source, target), options, name, _ = operation
+    require(_is_pooled(operation) and source.shape == target.shape)
+    require(options.get("weight") is None and options.get("pos_weight") is None)
+    named = {"self": source, "target": target, "reduction": 1 if options["reduction"] == "mean" else 2}
+    site, layout, _ = lay_out(aten.mse_loss.default, named, (source, target), name)
+    pieces = site.split(zip((source, target), layout.operands, strict=True))
+    pool: Any = layout.results[0]
+    return site.total([func(*own, **options) for own in pieces], pool)
+
+
+def class_loss(operation: Operation) -> Tensor:
+    """With labels, whose mean is over those that are not ignored."""
+    func, (source, target), options, name, _ = operation
+    reduction, weight = options["reduction"], options["weight"]
+    require(_is_pooled(operation) and target.shape == (*source.shape[:1], *source.shape[2:]))
+    named = {"self": source, "target": target, "reduction": 0}
+    site, layout, _ = lay_out(aten.nll_loss_forward.default, named, [source], name)
+    partials = []
+    for scores, labels, weights in site.split(zip((source, target, weight), (*layout.operands, None), strict=True)):
+        # One loss for each row is small, and can be added up in a wider dtype than the kernel's own sum has.
+        losses = func(scores, labels, **options | {"weight": weights, "reduction": "none"})
+        partial: list[Any] = [losses.sum(dtype=wide(losses.dtype))]
+        if reduction == "mean":
+            partial.append(denominator(func, (scores, labels), options | {"weight": weights}))
+        partials.append(torch.stack(partial))
+    sums = site.stack(partials).sum(0)
+    return (sums[0] / sums[1].detach() if reduction == "mean" else sums[0]).to(losses.dtype)
+
+
+def _is_pooled(operation: Operation) -> bool:
+    """Whether it is a sum or a mean over two tensors, and not in the deprecated spelling."""
+    (source, target), options = operation.args, operation.kwargs
+    is_current = options.get("size_average") is None and options.get("reduce") is None
+    are_tensors = isinstance(source, Tensor) and isinstance(target, Tensor)
+    return is_current and are_tensors and options["reduction"] in ("sum", "mean")

@@ -1,4 +1,7 @@
-"""A torch function on a sharded tensor, above autograd: its rule if there is one, or else torch's own operators."""
+"""A torch function on a sharded tensor. Torch runs it, and `operators.py` sees each operator that it comes to.
+
+This module deals with what no operator shows: a tensor's address, another subclass, and a change of shape in place.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,14 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..links.transfer import gather_many
-from . import reshaping, table
+from ..rules import MixesRows, require
+from .execution import Operation
 from .geometry import Placement
-from .interrupts import interruptible
-from .operators import caller, dispatch, replace_sharded, sharded_in
+from .operators import caller, dispatch, record, replace_sharded, sharded_in
+from .overrides import FUNCTIONS
+from .safety import interruptible
 from .store import NO_SHARDS, Origin
-from .tensor import ShardedTensor, assemble, fill, layout_of, placement, plain, spread, stand_in, unwrap, view_of
+from .tensor import ShardedTensor, assemble, fill, layout_of, placement, spread, stand_in, view_of
 
 
 def _getters(names: str) -> set[Any]:
@@ -36,8 +40,25 @@ _ADDRESS_NAMES = """data_ptr const_data_ptr untyped_storage storage share_memory
 _ADDRESSES = {getattr(Tensor, name) for name in _ADDRESS_NAMES.split() if hasattr(Tensor, name)} | {
     *(Tensor.data.__set__, Tensor.__cuda_array_interface__.__get__)  # type: ignore[attr-defined]
 }
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
-_ASSIGNMENTS = {"setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod"}
+# The modules of torch's own functions. Other code, or a callback, may do anything, such as start a backward pass.
+_TORCHS_OWN = ("torch._C", "torch._tensor", "torch._ops.aten", "torch.functional", "torch.nn.functional")
+_VIEWS = {Tensor.view, Tensor.reshape, Tensor.contiguous, Tensor.transpose, Tensor.float}  # the commonest before a loss
+_BASIC_INDICES = {int, slice, type(None), type(...)}
+
+
+def _out_of_place(names: str) -> dict[Any, Any]:
+    """The view for each spelling of these in-place view ops."""
+    found = {}
+    for name in names.split():
+        written = getattr(torch.ops.aten, f"{name}_")
+        operators = written, *(getattr(written, overload) for overload in written.overloads())
+        functions = (getattr(space, f"{name}_") for space in (torch, Tensor) if hasattr(space, f"{name}_"))
+        found |= dict.fromkeys(operators, getattr(torch.ops.aten, name))
+        found |= dict.fromkeys(functions, getattr(Tensor, name))
+    return found
+
+
+_OUT_OF_PLACE = _out_of_place("t transpose swapaxes swapdims squeeze unsqueeze as_strided detach")
 
 
 def function(_: type, func: Any, classes: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
@@ -71,7 +92,7 @@ def _function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs:
         for tensor in relabelled:
             tensor.__class__ = Tensor  # type: ignore[assignment]
         return func(*args, **kwargs)
-    if ours and any(cls is not ShardedTensor and cls is not Tensor for cls in classes):
+    if ours and set(classes) - {ShardedTensor, Tensor}:
         args, kwargs = replace_sharded((args, kwargs), lambda tensor: stand_in(tensor, op))
         return func(*args, **kwargs)  # another subclass has its own rules, and knows only plain tensors
     with _torch.no_subclass_function():
@@ -81,20 +102,16 @@ def _function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs:
                 fill(tensor, op)
         outer, caller.op = caller.op, op
         try:
-            with contextlib.suppress(table.DeclinedError):
-                if func in reshaping.OUT_OF_PLACE:
-                    return reshaping.reshape_in_place(table.Call(func, args, kwargs, op))
-                # An operator's rule may record no graph, so it must wait until autograd has seen the call.
-                if func in table.RULES and not hasattr(func, "overloadpacket") and _may_use_rule(ours, kwargs):
-                    spelled = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
-                    return table.RULES[func](table.Call(func, args, spelled, op))
+            if func in _OUT_OF_PLACE or (func in FUNCTIONS and _may_override(ours)):
+                with contextlib.suppress(MixesRows):
+                    return FUNCTIONS.get(func, _reshape_in_place)(Operation(func, args, kwargs, op))
             return _natively(func, args, kwargs, ours, op)
         finally:
             caller.op = outer
 
 
-def _may_use_rule(ours: Sequence[ShardedTensor], kwargs: dict[str, Any]) -> bool:
-    if kwargs.get("out") is not None or kwargs.get("inplace") or _torch.in_transform():
+def _may_override(ours: Sequence[ShardedTensor]) -> bool:
+    if _torch.in_transform():
         return False
     # Autocast goes by the kind of device, and would treat shards on a GPU unlike an output on the CPU.
     kinds = {device.type for tensor in ours for device in (tensor.device, *tensor._store.placement.devices)}
@@ -102,11 +119,12 @@ def _may_use_rule(ours: Sequence[ShardedTensor], kwargs: dict[str, Any]) -> bool
 
 
 def _natively(func: Any, args: Any, kwargs: Any, ours: Sequence[ShardedTensor], op: str) -> Any:
-    """Let torch run the call, autograd and all. The operators under it come to `dispatch`."""
-    if (op.endswith("_") or op in _ASSIGNMENTS) and args and placement(args[0]) and not _torch.in_transform():
-        args, kwargs = table.replace_tensors((args, kwargs), _with_plain_gradient)
+    """Let torch run the call. Where `record` cannot see its operators, autograd deals with whole tensors."""
     try:
-        result = func(*args, **kwargs)
+        if _is_followed(func, args, kwargs) and not all(tensor._filled for tensor in ours):
+            result = _torch.AboveAutograd(record).call(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
     except RuntimeError as error:
         # A few of torch's own functions read an argument's memory directly, as tensor_split does its indices.
         if all(tensor._filled for tensor in ours) or not _torch.is_refusal(error):
@@ -121,6 +139,19 @@ def _natively(func: Any, args: Any, kwargs: Any, ours: Sequence[ShardedTensor], 
     return result
 
 
+def _is_followed(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether `record` is to see a function's operators. It would only pass on those of a view."""
+    if func in _VIEWS or (func is Tensor.__getitem__ and _is_basic(args[1])):
+        return False
+    module = getattr(func, "__module__", None) or "torch"
+    is_torchs = (module == "torch" or module.startswith(_TORCHS_OWN)) and not any(map(callable, kwargs.values()))
+    return is_torchs and func.__name__ not in ("__get__", "__set__") and not _torch.in_transform()
+
+
+def _is_basic(index: Any) -> bool:
+    return _BASIC_INDICES.issuperset(map(type, index if type(index) is tuple else [index]))
+
+
 def _shard_gradient(where: Placement, origin: Origin, grads: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
     """Scatter a slice's gradient while it is small: its node pads it to the full size of what was sliced."""
     grad = grads[0]
@@ -130,24 +161,40 @@ def _shard_gradient(where: Placement, origin: Origin, grads: tuple[Tensor | None
     return (assemble(pieces, where.dim, origin),)
 
 
-def _with_plain_gradient(operand: Tensor) -> Tensor:
-    tracked = operand.requires_grad and torch.is_grad_enabled() and operand.layout == torch.strided
-    return _PlainGradient.apply(operand) if tracked and not isinstance(operand, ShardedTensor) else operand
+def _reshape_in_place(operation: Operation) -> Tensor:
+    """An op such as `squeeze_` or `t_` makes a new view, and the user's object is made to stand for that.
 
-
-class _PlainGradient(torch.autograd.Function):
-    """An identity for the plain operand of a write, to which torch would hand a sharded gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, operand: Tensor) -> Tensor:
-        return operand.view_as(operand)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> Tensor:
-        if (where := placement(grad)) is None:
-            return plain(grad, "backward")
-        # Not a join, since the tensor that was written to may have been given this very gradient.
-        return gather_many([unwrap(grad)], [where.dim], grad.device, grad._store.origin.route)[0]
+    Autograd finds a plain view in its base by their strides. For a subclass it repeats the ops that made the view, and
+    misses those that later changed the view or the base in place. So neither is ever changed.
+    """
+    func, args, kwargs, op, _ = operation
+    require(args and isinstance(args[0], ShardedTensor))
+    tensor = args[0]
+    detaches, base = op.startswith("detach"), _torch.base_of(tensor)
+    # A new view would be no leaf, and transforms and Functions hold on to the tensor itself.
+    leaf = tensor.is_leaf and tensor.requires_grad and (base is tensor or not base.requires_grad) and not detaches
+    if leaf or _torch.in_transform() or _torch.in_function_forward():
+        # So torch must change this very tensor, which is safe unless autograd has views to repeat.
+        require(base is not tensor or (tensor._viewed and _torch.is_held(tensor)))
+        require(not torch.is_grad_enabled() if leaf else tensor.grad_fn is not None and not detaches)
+        what = "is a leaf requiring a gradient" if leaf else "was passed to an autograd Function or a transform"
+        raise RuntimeError(
+            f"{op} cannot change a dpfast.ShardedTensor that {what}, and is a view or may still have one: "
+            "autograd would misplace the gradient. Start from tensor.full(), or use the op without the underscore."
+        )
+    if base is tensor:
+        require(not detaches)
+        require(not tensor.retains_grad or tensor._viewed)
+    if tensor.retains_grad:
+        raise RuntimeError(
+            f"{op} cannot change a dpfast.ShardedTensor that retains its gradient and is a view or has one. "
+            "Call retain_grad() afterwards, or use the op without the underscore."
+        )
+    with _torch.like_inference(tensor), torch.enable_grad():
+        view = _OUT_OF_PLACE[func](*args, **kwargs)
+    _torch.exchange(tensor, view)
+    tensor._filled, view._filled = view._filled, tensor._filled
+    return tensor
 
 
 def _name(func: Any) -> str:

@@ -6,6 +6,7 @@ the model itself may go on sharing the old shard.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from .. import _torch, forks
 from ..links import Route, move, streams
-from .geometry import Placement, StridedView, dense, locate, resized
+from ..links.flat_layout import cat_format
+from .geometry import Placement, StridedView, bounds, dense, locate, resized
 
 _MOST_SMALL_WRITES = 64  # each copies a whole shard, so a loop over tokens is better served by a join
 
@@ -56,7 +58,7 @@ class Store:
 
     def place(self, view: StridedView) -> Placement | None:
         """A view's placement. None once joined, and for a view that mixes the rows."""
-        if self.memory is not None or not view.numel:
+        if self.memory is not None or 0 in view.shape:
             return None
         return self.find(view)
 
@@ -218,12 +220,7 @@ NO_SHARDS = _NoShards()
 def gathered_order(pieces: Sequence[Tensor]) -> Sequence[int]:
     """The order of axes in memory that concatenating would give, so that `.view` works on the same tensors."""
     order = range(pieces[0].ndim)
-    last = [0, *order[2:], 1]
-    if len(order) not in (4, 5) or all(piece.is_contiguous() for piece in pieces):
-        return order
-    memory_format = torch.channels_last if len(order) == 4 else torch.channels_last_3d
-    alike = all(piece.is_contiguous(memory_format=memory_format) for piece in pieces if piece.numel())
-    return last if alike else order
+    return order if cat_format(pieces) is torch.contiguous_format else [0, *order[2:], 1]
 
 
 def conforms(shard: Tensor, order: Sequence[int]) -> bool:
@@ -233,3 +230,22 @@ def conforms(shard: Tensor, order: Sequence[int]) -> bool:
 def conformed(shard: Tensor, order: Sequence[int]) -> Tensor:
     layout = dense(shard.shape, order)
     return shard.new_empty_strided(layout.shape, layout.strides).copy_(shard)
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """Undo an `expand`, so that one value is not sent a million times."""
+    if 0 not in tensor.stride() or not tensor.numel() or (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def regrouped(shards: Sequence[Tensor], dim: int, sizes: Sequence[int]) -> list[list[Tensor]]:
+    """For each of other cuts, the parts of the shards that hold its rows, as views."""
+    groups: list[list[Tensor]] = [[] for _ in sizes]
+    for shard, (start, stop) in zip(shards, bounds([shard.shape[dim] for shard in shards]), strict=True):
+        counts = [max(0, min(stop, last) - max(start, first)) for first, last in bounds(sizes)]
+        parts = [shard] if stop - start in counts else shard.split_with_sizes([*filter(None, counts)], dim)
+        for group, part in zip(itertools.compress(groups, counts), parts, strict=False):
+            group.append(part)
+    return groups

@@ -16,30 +16,26 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .. import _torch
 from ..links import Route, streams
-from ..links.transfer import Cut, gather_many, scatter_many
-from .attributes import PrivateStateTensor, real_dict
-from .checkpoints import open_gate, save_gate
-from .geometry import Placement, StridedView, bounds, dense, resized
-from .interrupts import interruptible
-from .store import NO_SHARDS, Origin, Store, conformed, conforms, gathered_order
+from ..links.transfer import Split, gather_many, scatter_many
+from .geometry import Placement, StridedView, dense, resized
+from .safety import interruptible, open_gate, save_gate
+from .store import NO_SHARDS, Origin, Store, compact, conformed, conforms, gathered_order, regrouped
+
+_real_dict = vars(Tensor)["__dict__"]
 
 
-class ShardedTensor(PrivateStateTensor):
+class ShardedTensor(Tensor):
     """A tensor on the output device whose rows are still on the devices that computed them.
 
     Row-wise ops and the standard losses run where the rows are. Any other op joins the shards, once.
     """
 
-    # `protocols.py` adds `__torch_function__` and `__torch_dispatch__`, whose rules are built on this module.
+    # `protocols.py` adds `__torch_function__` and `__torch_dispatch__`, which are built on this module.
     # These defaults describe a plain tensor that other code has cast to this class: it has its memory already.
     _store: Store = NO_SHARDS
     _filled = True
     _viewed = False
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "__class__" and value is not ShardedTensor and _torch.dispatches_to_python(self):
-            _become_plain(self)
-        super().__setattr__(name, value)
+    _shown: dict[str, Any] | None = None
 
     @property
     def shards(self) -> tuple[Tensor, ...]:
@@ -83,6 +79,43 @@ class ShardedTensor(PrivateStateTensor):
         result.grad = copy.deepcopy(self.grad, memo)
         return result
 
+    # Libraries such as fastai hand one tensor's `__dict__` to another, and must carry off or replace nothing that says
+    # where its values are. `__slots__` would forbid assigning to `__class__`. So once `_shown` is a dict, that is the
+    # instance's `__dict__`, and holds each name that the class does not have.
+
+    @property
+    def __dict__(self) -> dict[str, Any]:
+        return _real_dict.__get__(self) if self._shown is None else self._shown
+
+    @__dict__.setter
+    def __dict__(self, attributes: dict[str, Any]) -> None:
+        if self._shown is None:
+            _real_dict.__set__(self, attributes)
+        else:
+            self._shown = attributes
+
+    def __getstate__(self) -> dict[str, Any] | None:
+        return vars(self) or None  # Python's own reads the real dict
+
+    def __getattr__(self, name: str) -> Any:
+        if self._shown and name in self._shown:
+            return self._shown[name]
+        return super().__getattribute__(name)  # raises Python's own error, or a property's
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__" and value is not ShardedTensor and _torch.dispatches_to_python(self):
+            _become_plain(self)
+        if self._shown is None or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            self._shown[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        if self._shown and name in self._shown:
+            del self._shown[name]
+        else:
+            super().__delattr__(name)
+
 
 def wrap(
     shards: Sequence[Tensor],
@@ -116,7 +149,7 @@ def assemble(shards: Sequence[Tensor], dim: int, origin: Origin, order: Sequence
         order = range(largest.ndim) if natural else layout_of(largest).order
     if _torch.in_transform() or (torch.is_grad_enabled() and any(shard.requires_grad for shard in shards)):
         return _Wrap.apply(dim, origin, order, *shards)
-    return _build(shards, dim, origin, order)
+    return _build(shards, *_placement_of(shards, dim), origin, order)
 
 
 def placement(tensor: Tensor) -> Placement | None:
@@ -134,7 +167,7 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, ...]:
     with _torch.no_subclass_function():
         if tensor.requires_grad and torch.is_grad_enabled():
             return _Unwrap.apply(tensor)
-        return tuple(shard.detach() for shard in tensor._store.shards(layout_of(tensor)))
+        return tuple(map(Tensor.detach, tensor._store.shards(layout_of(tensor))))
 
 
 def plain(tensor: Tensor, op: str = "full") -> Tensor:
@@ -197,10 +230,10 @@ def _become_plain(tensor: ShardedTensor) -> None:
         grad, attributes = tensor.grad, vars(other)
         other = _keeping_grad_flag(tensor, other.detach())
         other.grad, other.__dict__ = grad, attributes
-    private, shown = real_dict.__get__(tensor), vars(other)
+    private, shown = _real_dict.__get__(tensor), vars(other)
     with _torch.no_subclass_function():
         _torch.exchange(tensor, other)
-    real_dict.__set__(tensor, shown)
+    _real_dict.__set__(tensor, shown)
     other.__dict__, other.__class__ = private, ShardedTensor
 
 
@@ -217,14 +250,14 @@ def fill(tensor: ShardedTensor, op: str) -> ShardedTensor:
 def view_of(store: Store, layout: StridedView, is_gradient: bool = False) -> ShardedTensor:
     nbytes = store.layout.numel * store.dtype.itemsize
     tensor = _torch.hollow(ShardedTensor, *layout, store.dtype, store.origin.device, nbytes, is_gradient)
-    real_dict.__set__(tensor, {"_store": store, "_filled": False, "_shown": {}})
+    _real_dict.__set__(tensor, {"_store": store, "_filled": False, "_shown": {}})
     return tensor
 
 
 def twin(view: Tensor, store: Store) -> ShardedTensor:
     """A plain view of a joined tensor, as one of this class."""
     other = view.as_subclass(ShardedTensor)
-    real_dict.__set__(other, {"_store": store, "_shown": {}})
+    _real_dict.__set__(other, {"_store": store, "_shown": {}})
     return other
 
 
@@ -236,64 +269,56 @@ def spread(
     operands: Sequence[tuple[Tensor, int | None]], where: Placement, route: Route, op: str
 ) -> list[Sequence[Tensor]]:
     """For each tensor, a piece beside each shard: its rows on the given axis, or all of it for None."""
+    wanted = [None if dim is None else where.on(dim, tensor.shape[dim]) for tensor, dim in operands]
     # Sharded ones come first, since joining another may join them too.
     pieces: dict[int, Sequence[Tensor]] = {
-        i: _recut(unwrap(tensor), found, where, dim, route)
-        for i, (tensor, dim) in enumerate(operands)
-        if (found := placement(tensor)) is not None and found.dim == dim
+        i: _recut(tensor, old, new, route)
+        for i, ((tensor, _), new) in enumerate(zip(operands, wanted, strict=True))
+        if new and (old := placement(tensor)) and old.dim == new.dim
     }
-    cuts: dict[int, Cut] = {}
+    cuts: dict[int, Split] = {}
     copies: dict[int, dict[torch.device, Tensor]] = {}
-    for i, (tensor, dim) in enumerate(operands):
+    for i, ((tensor, _), new) in enumerate(zip(operands, wanted, strict=True)):
         if i not in pieces:
-            compact = _compact(plain(tensor, op))
-            if dim is not None and compact.shape[dim] > 1:
-                cuts[i] = Cut(compact, dim, where.sizes)
+            values = compact(plain(tensor, op))
+            if new and values.shape[new.dim] > 1:
+                cuts[i] = Split(values, new.dim, new.sizes)
                 continue
-            copies[i] = {compact.device: compact} if dim is None else {}  # rows may become a shard, so they are copied
+            copies[i] = {} if new else {values.device: values}  # rows may become a shard, so they are copied
             if others := [device for device in dict.fromkeys(where.devices) if device not in copies[i]]:
-                cuts[i] = Cut(compact, None, (), others)
+                cuts[i] = Split(values, None, (), others)
     pieces.update(zip(cuts, scatter_many(list(cuts.values()), where.devices, route) if cuts else (), strict=True))
     for i, by_device in copies.items():
         by_device.update((piece.device, piece) for piece in pieces.get(i, ()))
         pieces[i] = [by_device[device] for device in where.devices]
-    for i, (tensor, dim) in enumerate(operands):
-        shapes = [tensor.shape if dim is None else resized(tensor.shape, dim, size) for size in where.sizes]
-        pieces[i] = [p if p.shape == shape else p.expand(shape) for p, shape in zip(pieces[i], shapes, strict=True)]
+    for i, ((tensor, _), new) in enumerate(zip(operands, wanted, strict=True)):
+        if i in copies or 0 in tensor.stride():
+            whole = tensor.shape
+            shapes = [resized(whole, new.dim, size) for size in new.sizes] if new else [whole] * len(where.sizes)
+            pieces[i] = [p if p.shape == shape else p.expand(shape) for p, shape in zip(pieces[i], shapes, strict=True)]
     return [pieces[i] for i in range(len(operands))]
 
 
-def _recut(shards: Sequence[Tensor], old: Placement, new: Placement, dim: int, route: Route) -> Sequence[Tensor]:
-    """Shards with other cuts or devices. Only the rows that change their device travel."""
-    if old[1:] == new[1:]:
-        return shards
-    parts: list[list[Tensor]] = [[] for _ in new.sizes]
-    for shard, (start, stop) in zip(shards, bounds(old.sizes), strict=True):
-        sizes = [max(0, min(stop, last) - max(start, first)) for first, last in bounds(new.sizes)]
-        for own, part in zip(parts, shard.split_with_sizes(sizes, dim), strict=True):
-            own += [part] if part.shape[dim] else []
+def _recut(tensor: Tensor, old: Placement, new: Placement, route: Route) -> Sequence[Tensor]:
+    """A tensor's shards with other cuts or devices. Only the rows that change their device travel."""
+    if old == new:
+        return unwrap(tensor)
     return [
-        own[0] if len(own) == 1 and own[0].device == device else gather_many([own], [dim], device, route)[0]
-        for own, device in zip(parts, new.devices, strict=True)
+        own[0] if len(own) == 1 and own[0].device == device else gather_many([own], [new.dim], device, route)[0]
+        for own, device in zip(regrouped(unwrap(tensor), new.dim, new.sizes), new.devices, strict=True)
     ]
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    """Undo an `expand`, so that one value is not sent a million times."""
-    if 0 not in tensor.stride() or not tensor.numel() or (tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor
-    shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return tensor.as_strided(shape, tensor.stride())
 
 
 def _placement_of(shards: Sequence[Tensor], dim: int) -> tuple[Placement, list[int]]:
     kept = [i for i, shard in enumerate(shards) if shard.shape[dim]] or [0]
-    return Placement(dim, tuple(shards[i].shape[dim] for i in kept), tuple(shards[i].device for i in kept)), kept
+    sizes, devices = zip(*[(shards[i].shape[dim], shards[i].device) for i in kept], strict=True)
+    return Placement(dim, sizes, devices), kept
 
 
-def _build(shards: Sequence[Tensor], dim: int, origin: Origin, order: Sequence[int]) -> ShardedTensor:
-    where, kept = _placement_of(shards, dim)
-    layout = dense(resized(shards[kept[0]].shape, dim, sum(where.sizes)), order)
+def _build(
+    shards: Sequence[Tensor], where: Placement, kept: Sequence[int], origin: Origin, order: Sequence[int]
+) -> ShardedTensor:
+    layout = dense(resized(shards[kept[0]].shape, where.dim, sum(where.sizes)), order)
     with _torch.no_subclass_function():
         return view_of(
             Store([shards[i].detach().resolve_conj().resolve_neg() for i in kept], where, layout, origin), layout
@@ -320,7 +345,7 @@ class _Wrap(torch.autograd.Function):
         ctx.origin, ctx.forms = origin, [(shard.shape, shard.device) for shard in shards]
         ctx.streams = streams.current([origin.device, *ctx.where.devices])  # the engine restores only one
         save_gate(ctx)
-        return _build(shards, dim, origin, order)
+        return _build(shards, ctx.where, ctx.kept, origin, order)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -342,10 +367,10 @@ class _Unwrap(torch.autograd.Function):
     def forward(ctx: Any, tensor: ShardedTensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         store, layout = tensor._store, layout_of(tensor)
-        shards = tuple(shard.detach() for shard in store.shards(layout))
+        shards = tuple(map(Tensor.detach, store.shards(layout)))
         ctx.where, ctx.origin = store.find(layout), store.origin
         ctx.forms = [(shard.shape, shard.device) for shard in shards]
-        ctx.streams = streams.current([store.origin.device, *(shard.device for shard in shards)])
+        ctx.streams = streams.current([store.origin.device, *ctx.where.devices])
         return shards
 
     @staticmethod

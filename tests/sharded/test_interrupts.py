@@ -14,6 +14,7 @@ from tests.sharded.making import HOME, randn
 
 OPS = {
     "a gather": lambda x, y: x.sum(),
+    "a composite": lambda x, y: torch.inner(x, y),
     "a write": lambda x, y: x.add_(y),
     "a join": lambda x, y: x.full(),
     "a copy to the host": lambda x, y: x.cpu(),
@@ -41,7 +42,8 @@ def interrupted(call, point):
 
 
 def surroundings():
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    keys = str(torch._C._dispatch_tls_local_exclude_set())
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._len_torch_dispatch_stack(), keys
     return torch.cuda.current_device(), list(map(torch.cuda.current_stream, lanes(3))), modes
 
 

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from dpfast import sharded
+from dpfast.sharded import execution
 from tests import vgpu
 from tests.sharded.making import HOME, compare, randn, shard
 
@@ -54,6 +55,49 @@ def test_a_large_weight_for_few_rows_stays_and_the_rows_come_to_it():
     assert sharded.placement(result) is None
 
 
+@pytest.mark.parametrize(("features", "stays"), [((2, 50), True), ((50, 2), True), ((20, 20), False)])
+def test_a_large_weight_goes_to_rows_that_are_larger_before_it_or_after(monkeypatch, features, stays):
+    monkeypatch.setattr(execution, "ALWAYS_SENT_BYTES", 0)
+    assert (compare(torch.mm, randn(8, features[0]), randn(*features)) == []) == stays
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_autocast_reaches_the_steps_of_a_composite(mode):
+    x, w = randn(8, 2, 3, dtype=torch.float32), randn(3, 3, dtype=torch.float32)
+    with mode(), torch.autocast(HOME.type, torch.bfloat16):
+        for fn in (torch.linalg.matmul, torch.inner, F.linear, lambda x, w: F.layer_norm(x.bfloat16(), (3,))):
+            assert compare(fn, x, w, atol=2e-2, rtol=2e-2) == []  # one step of bfloat16 is 0.8%
+
+
+@pytest.mark.parametrize("devices", [None, ["cpu"] * 4], ids=["lanes", "cpu"])
+def test_operators_that_torch_picks_for_an_output_on_the_cpu(devices):
+    lstm, x = nn.LSTM(4, 4, batch_first=True), randn(8, 2, 3, 4, dtype=torch.float32, device="cpu")
+    for fn in (lambda x: F.scaled_dot_product_attention(x, x, x), lambda x: lstm(x[:, 0])[0]):
+        assert compare(fn, x, devices=devices) == [] or devices is None
+
+
+@pytest.mark.virtual
+def test_the_attention_that_a_gpu_picks_stays():
+    vgpu.enforce("attention")
+    x, bias = randn(8, 2, 8, 8, dtype=torch.float32), randn(8, 8, dtype=torch.float32)
+    assert "Efficient" in F.scaled_dot_product_attention(x, x, x, bias).grad_fn.name()
+    assert compare(lambda x, bias: F.scaled_dot_product_attention(x, x, x, bias), x, bias) == []
+
+
+def test_a_sparse_gradient_stays_sparse():
+    table = nn.Embedding(3, 2, sparse=True).to(HOME)
+    table(shard(randn(8, 3)).argmax(1)).sum().backward()
+    assert table.weight.grad.is_sparse
+
+
+def test_a_weight_with_operators_of_its_own_meets_the_joined_rows():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x, first, second = (randn(8, 8, grad=False) for _ in range(3))
+    result = shard(x) @ TwoTensor(first, second)
+    torch.testing.assert_close((result.a, result.b), (x @ first, x @ second))
+
+
 @pytest.mark.parametrize(
     ("fn", "stays"),
     [
@@ -69,7 +113,8 @@ def test_a_large_weight_for_few_rows_stays_and_the_rows_come_to_it():
         (lambda x, w: F.batch_norm(x, None, None, w[0], training=True), False),
         (lambda x, w: F.layer_norm(x, (8, 8), w), False),
         (lambda x, w: torch.fft.fft2(x).abs(), False),
-        (lambda x, w: torch.linalg.norm(x, 1), False),
+        (lambda x, w: torch.linalg.norm(x, 1), True),
+        (lambda x, w: torch.linalg.norm(x, 2), False),
     ],
 )
 def test_only_what_treats_each_row_alone_stays(fn, stays):

@@ -1,8 +1,7 @@
-"""Every rule in the table against torch's own op samples, and every other op too."""
+"""Torch's own op samples on a sharded tensor, forward and backward, and what must stay on the shards."""
 
-import functools
 import itertools
-import warnings
+import random
 
 import pytest
 import torch
@@ -10,17 +9,42 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpfast import sharded
-from dpfast.sharded.table import RULES
+from dpfast.rules.table import RULES, entry_of
+from tests import vgpu
+from tests.machine import lanes
+from tests.rules import layers
+from tests.rules.test_samples import op_infos, recorded, trials
 from tests.sharded.making import HOME, compare, randn, shard, uneven, weighted_sum
 
 SAMPLES = 4
-NAMES = sorted(
-    {getattr(key, "overloadpacket", key).__name__ for key in RULES if callable(key)}
-    - {"slice_backward", "select_backward", "_is_all_true", "_is_any_true"}  # see chains, distributions, anomalies
-    - {"__setitem__", "new_empty_strided"}  # see test_writes.py
-)
-# Names that torch's samples know by another, and operators that only autograd calls.
-ALIASES = {"_threshold": "threshold", "log_sigmoid": "logsigmoid", "_to_copy": "to", "__rtruediv__": "__rdiv__"}
+# Functions that must stay on the shards, whichever operators torch makes them of.
+NAMES = """
+    __radd__ __rand__ __rdiv__ __rmod__ __rmul__ __ror__ __rpow__ __rsub__ __rxor__ abs absolute acos acosh
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d
+    adaptive_max_pool3d add addcdiv addcmul addmm all amax amin aminmax angle any argmax argmin argsort asin asinh
+    atan atan2 atanh avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm bilinear binary_cross_entropy
+    binary_cross_entropy_with_logits bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat cdist ceil celu clamp
+    clamp_max clamp_min clip clone complex concat concatenate conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d copysign cos cosh cosine_similarity count_nonzero cross_entropy cummax cummin cumprod cumsum
+    diff digamma div divide einsum elu empty_like eq erf erfc erfinv exp exp2 expm1 fft.fft fft.fft2 fft.fftn
+    fft.fftshift fft.hfft fft.hfft2 fft.hfftn fft.ifft fft.ifft2 fft.ifftn fft.ifftshift fft.ihfft fft.ihfft2
+    fft.ihfftn fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn flip float_power floor floor_divide fmax
+    fmin fmod frac full_like gather ge gelu glu greater greater_equal grid_sample group_norm gt hardshrink
+    hardsigmoid hardswish hardtanh huber_loss hypot index_add index_select interpolate isclose isfinite isinf isnan
+    isneginf isposinf kl_div kthvalue l1_loss layer_norm le leaky_relu lerp less less_equal lgamma linalg.inv
+    linalg.matmul linalg.norm linalg.vector_norm linear log log10 log1p log2 log_softmax logaddexp logcumsumexp
+    logical_and logical_not logical_or logical_xor logit logsigmoid logsumexp lt masked_fill matmul max max_pool1d
+    max_pool2d max_pool3d maximum mean median min minimum mish mm mode mse_loss mul multi_margin_loss multiply mv
+    nan_to_num nansum ne neg nll_loss norm normalize one_hot ones_like pad poisson_nll_loss polar pow prelu prod
+    reciprocal relu relu6 remainder repeat rms_norm roll round rsqrt rsub scaled_dot_product_attention scatter
+    scatter_add selu sgn sigmoid sign silu sin sinh smooth_l1_loss soft_margin_loss softmax softmin softplus
+    softshrink softsign sort special.digamma special.entr special.erf special.erfc special.erfinv special.exp2
+    special.expit special.expm1 special.log1p special.log_softmax special.logit special.logsumexp special.round
+    special.softmax special.xlog1py special.xlogy sqrt square stack std std_mean stft sub subtract sum
+    take_along_dim tan tanh tanhshrink threshold topk tril true_divide trunc unfold var var_mean where xlogy
+    zeros_like
+"""
+# And those for which torch has no samples.
 UNSAMPLED = {
     "__add__": lambda x, y: x.__add__(y),
     "__sub__": lambda x, y: x.__sub__(y),
@@ -42,28 +66,19 @@ UNSAMPLED = {
     "__getitem__": lambda x, y: x[y[:, 0] > 0],  # none of its samples is a mask over the rows
     "__matmul__": lambda x, y: x.__matmul__(y[:3]),
     "instance_norm": lambda x, y: F.instance_norm(x[:, None], weight=y[0, :1]),
-    "istft": lambda x, y: torch.istft(torch.polar(x, y)[..., None].expand(-1, -1, 5), 4, window=y[:4, 0].exp()),
+    "istft": lambda x, y: torch.istft(torch.polar(x, y)[..., None].repeat(1, 1, 5), 4, window=y[:4, 0].exp()),
     "pixel_shuffle": lambda x, y: F.pixel_shuffle(x[:, None, None].expand(-1, 4, -1, -1), 2),
     "pixel_unshuffle": lambda x, y: F.pixel_unshuffle(x[:, None, None].expand(-1, -1, 3, -1), 3),
     "to": lambda x, y: y.float().to(x),
     "type_as": lambda x, y: y.float().type_as(x) * x,
+    "embedding": lambda x, y: F.embedding(x.argmax(1), y),
     "not_equal": lambda x, y: x.not_equal(y),
     "negative": lambda x, y: torch.negative(x),
 }
 
 
-@functools.cache
-def op_infos():
-    # Importing torch's test suite forbids setting backend flags, for the whole process.
-    with torch.backends.__allow_nonbracketed_mutation(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        from torch.testing._internal.common_methods_invocations import op_db
-    return op_db
-
-
 def infos_for(name):
-    name = ALIASES.get(name, name).removeprefix("special_").removeprefix("linalg_").replace("fft_", "fft.")
-    spellings = {name, f"nn.functional.{name}", f"special.{name}", f"linalg.{name}"}
+    spellings = {name, f"nn.functional.{name}"}
     return [info for info in op_infos() if spellings & {info.name, *(alias.name for alias in info.aliases)}]
 
 
@@ -112,8 +127,8 @@ def agrees(info, sample, first, dim):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", NAMES)
-def test_rule_agrees_with_torch_and_keeps_the_shards(name):
+@pytest.mark.parametrize("name", [*NAMES.split(), *UNSAMPLED])
+def test_a_function_agrees_with_torch_and_keeps_the_shards(name):
     if name in UNSAMPLED:
         assert compare(UNSAMPLED[name], randn(8, 3), randn(8, 3)) == []
         return
@@ -130,7 +145,7 @@ def test_rule_agrees_with_torch_and_keeps_the_shards(name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.long
 def test_any_other_op_is_right():
-    tried, compared = set(), set()
+    tried, compared, wrong = set(), set(), []
     for info in op_infos():
         if info.name.startswith("jiterator"):  # these compile kernels, and are no operators
             continue
@@ -139,9 +154,79 @@ def test_any_other_op_is_right():
             try:
                 if agrees(info, *case) is not None:
                     compared.add(info.name)
-            except Exception as error:
-                raise AssertionError(f"{info.name} differs from torch") from error
+            except Exception as error:  # noqa: BLE001 - all wrong ops are listed at once
+                wrong.append(f"{info.name}: {error!r:.600}")
+                break
+    assert not wrong, "\n".join(wrong)
     assert len(compared) > max(450, 0.95 * len(tried)), f"torch could run no sample of {sorted(tried - compared)}"
+
+
+def operator_agrees(op, given, leads, cut, sizes):
+    """Compare one call of an operator, with `leads` sharded on `cut`. Returns whether it ran without a join."""
+    joins, outcomes = [], []
+
+    def sharded_copy(tensor):
+        if all(tensor is not lead for lead in leads):
+            return tensor.clone()
+        rows = [size * tensor.shape[cut.axis] // (cut.outer * sum(sizes)) for size in sizes]
+        blocks = tensor.unflatten(cut.axis, (cut.outer, -1))
+        return shard(blocks, rows, cut.axis + 1, joins, ["cpu"] * len(rows)).flatten(cut.axis, cut.axis + 1)
+
+    for copy in (torch.clone, sharded_copy):
+        torch.default_generator.manual_seed(0)
+        results = op(**tree_map_only(torch.Tensor, copy, given))
+        stayed = not joins
+        outcomes.append(tree_map_only(torch.Tensor, torch.zeros_like if "empty" in str(op) else sharded.plain, results))
+    torch.testing.assert_close(outcomes[1], outcomes[0], equal_nan=True)
+    return stayed
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.long
+def test_each_rule_serves_a_sharded_tensor():
+    wrong, served, dice = [], set(), random.Random(0)
+    for op, forms in recorded(random.Random(0).sample(op_infos(), 50), samples=3).items():
+        cases = [case for given in forms.values() for case in trials(given)]
+        name = RULES[entry_of(op)].__name__
+        for count, case in enumerate(dice.sample(cases, min(len(cases), 60))):
+            if count > 2 and name in served:
+                break
+            try:
+                served |= {name} if operator_agrees(op, *case) else set()
+            except Exception as error:  # noqa: BLE001 - all wrong ops are listed at once
+                wrong.append(f"{op} with {case[1][0].shape} as {case[2:]}: {error!r:.300}")
+                break
+    assert not wrong, "\n".join(wrong)
+    # A sum over the rows of two operands is left to each shard's own backward, and another dtype needs the memory.
+    unserved = {RULES[entry].__name__ for entry in RULES.keys() - layers.ENTRIES} - served
+    assert unserved == {"embedding_backward", "reinterpreted"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.virtual] * (case.on == "gpu"))
+        for name, case in layers.CASES.items()
+        if not any(entry.split(".")[0] in layers.KERNELS for entry in case.entries.split())  # no kernel is at hand
+    ],
+)
+def test_a_layer_of_the_table_gives_the_whole_batchs_results(name):
+    case, outcomes = layers.CASES[name], []
+    if case.on == "gpu":
+        vgpu.enforce("attention")
+    devices = lanes(3) if case.on == "gpu" else ["cpu"] * 3
+    given = [tensor.to(devices[0]).requires_grad_(tensor.is_floating_point()) for tensor in case.make(6)]
+    shards = [shard(own, (3, 2, 1), axis, devices=devices) for own, axis in zip(given, case.axes, strict=False)]
+    for arguments in (given, [*shards, *given[len(shards) :]]):
+        torch.manual_seed(1)
+        results = [result for result in tree_leaves(case.function(*arguments)) if torch.is_tensor(result)]
+        losses, leaves = (
+            [own.sin().sum() for own in results if own.requires_grad],
+            [t for t in given if t.requires_grad],
+        )
+        grads = torch.autograd.grad(losses, leaves, allow_unused=True) if losses else ()
+        outcomes.append(tree_map_only(torch.Tensor, sharded.plain, (results, grads)))
+    torch.testing.assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=1e-4)  # of float32 sums
 
 
 STAYING = {
@@ -174,6 +259,9 @@ STAYING = {
     "Gram matrices": lambda x: x @ x.mT + torch.bmm(x, x.transpose(1, 2)),
     "a spectrum's parts": lambda x: (z := torch.fft.rfft2(x).mT).real ** 2 + z.imag,
     "pairs as complex numbers": lambda x: torch.fft.ifft(torch.view_as_complex(x.view(8, 4, 3, 2))).abs(),
+    "padded in a circle": lambda x: F.pad(x, (1, 2), mode="circular"),
+    "frames that overlap": lambda x: torch.stft(x.flatten(1), 8, 2, window=x.new_ones(8), return_complex=True).abs(),
+    "a label's score raised": lambda x: x[:, 0].index_put_((torch.arange(8), x[:, 1].argmax(1)), x[:, 2, 0] * 2, True),
     "to the CPU": lambda x: x.detach().cpu(),
     "factories": lambda x: torch.ones_like(x) + x.new_ones(6) + torch.rand_like(x).floor(),
 }
@@ -206,10 +294,28 @@ def test_near_misses_of_a_rule_are_right(fn):
     compare(fn, randn(8, 3))
 
 
-def test_time_major_rows_stay_until_a_reshape_mixes_them():
+@pytest.mark.parametrize("sizes", [(3, 1, 0, 4), (1,) * 8])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: x[1:].transpose(0, 1).reshape(-1, 3).softmax(1),
+        lambda x, w: x.view(-1, 3).softmax(1).view(5, 8, 3) + x,
+        lambda x, w: (x[1:].view(-1, 3).T * w[0, :, None]).amax(1),
+        lambda x, w: F.linear(x, w, w[0]).relu_(),
+        lambda x, w: (x[1:].view(-1, 3)[:, 1:].mul_(w[0, 1:]), x.view(-1)[6 * 4 :].exp_(), x)[2],
+        lambda x, w: F.cross_entropy(x.view(-1, 3), torch.arange(40, device=HOME) % 3, ignore_index=1),
+        lambda x, w: F.multi_head_attention_forward(
+            x, x, x, 3, 1, w.repeat(3, 1), None, None, None, False, 0.0, w, None
+        )[0],
+    ],
+)
+def test_time_major_rows_stay(fn, sizes):
+    assert compare(fn, randn(5, 8, 3), randn(3, 3), dim=1, sizes=sizes) == []
+
+
+def test_a_reshape_that_mixes_the_rows_joins():
     x = randn(5, 8, 3)
-    assert compare(lambda x: x[1:].transpose(0, 1).reshape(-1, 3).softmax(1), x, dim=1) == []
-    assert compare(lambda x: x.view(-1, 3).softmax(1), x, dim=1) == [("softmax", x.nbytes)]
+    assert compare(lambda x: x.view(-1, 5).softmax(1), x, dim=1) == [("softmax", x.nbytes)]
 
 
 def test_operands_are_cut_or_shared_and_get_their_gradients():
@@ -246,6 +352,8 @@ def test_half_sums_do_not_overflow_on_the_way_to_a_mean():
         lambda x: x.t().view(-1),
         lambda x: x[8],
         lambda x: torch.cat([x, x[1:]], 1),
+        lambda x: x @ torch.zeros(4, 5, dtype=x.dtype, device=HOME),
+        lambda x: x.norm(dim=(0, 0)),
         lambda x: x + "1",
         lambda x: 1 - (x > 0),
     ],
@@ -257,6 +365,11 @@ def test_a_bad_call_gets_torchs_own_error(fn):
     with pytest.raises(expected.type) as actual:
         fn(shard(x))
     assert str(actual.value).replace("ShardedTensor", "Tensor") == str(expected.value)
+
+
+def test_one_hot_refuses_a_label_that_is_no_class():
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        F.one_hot(shard(torch.arange(8), devices=["cpu"] * 4), 7)
 
 
 @pytest.mark.cuda

@@ -242,6 +242,21 @@ def test_shards_of_different_dtypes_are_promoted():
     assert (out.dtype, out.tolist()) == (torch.float32, [1, 0.5, 0.5])
 
 
+def test_canary_above_autograd():
+    seen, weight = [], torch.ones(3, 3, requires_grad=True)
+
+    def handler(op, args, kwargs, is_step):
+        seen.append((op, is_step, args[1].dtype, args[1].grad_fn is not None))
+        return op(sharded.plain(args[0]), args[1]) * 2 if op is torch.ops.aten.mm.default else op(*args, **kwargs)
+
+    out = shard(torch.ones(8, 3, dtype=torch.bfloat16), devices=["cpu"] * 4)
+    with _torch.no_subclass_function(), torch.autocast("cpu"):
+        result = _torch.AboveAutograd(handler).call(torch.nn.functional.linear, (out, weight), {})
+    result.sum().backward()
+    assert seen == [(torch.ops.aten.mm.default, True, torch.bfloat16, True)]
+    assert weight.grad.tolist() == [[16] * 3] * 3
+
+
 def test_canary_subclassing():
     assert _torch.subclassing.fault is None
     hollow = _torch.hollow(ShardedTensor, (2,), (1,), 0, torch.float32, torch.device("cpu"), 8)

@@ -11,7 +11,7 @@ import dpfast
 from dpfast.sharded import placement
 from tests import vgpu
 from tests.machine import lanes
-from tests.sharded.making import HOME, randn
+from tests.sharded.making import HOME, compare, randn
 
 
 def wrapped(module, count=4, **options):
@@ -73,6 +73,16 @@ def test_a_discriminator_takes_a_generators_images_in_place():
             F.softplus(discriminator(images * 2)).mean().backward()
     assert trace.total("bytes") < images.nbytes / 100
     torch.testing.assert_close(list(map(gradients, fast)), list(map(gradients, bare)))
+
+
+def test_a_loss_may_be_given_a_wrapped_network_to_call():
+    bare, x, y = nn.Linear(3, 2).double().to(HOME), randn(8, 3), randn(8, 3)
+
+    def loss(out):
+        network = wrapped(bare) if placement(out) else bare
+        return F.triplet_margin_with_distance_loss(out, y, -y, distance_function=lambda a, b: network(a - b).sum(1))
+
+    compare(loss, x)
 
 
 def test_ddp_finds_its_way_through_a_sharded_output(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from dpfast import sharded
 from dpfast.links import Route
 from tests.machine import lanes
-from tests.sharded.making import HOME, compare, randn, shard, weighted_sum
+from tests.sharded.making import HOME, compare, randn, shard, uneven, weighted_sum
 
 WRITES = [
     "x /= 3",
@@ -42,9 +42,10 @@ def test_a_write_stays_on_the_shards(program):
     assert compare(running(program), randn(8, 3), randn(8, 3)) == []
 
 
-def test_a_plain_operand_of_a_write_gets_a_plain_gradient():
-    y = randn(8, 3)
-    weighted_sum(shard(randn(8, 3)).add_(y)).backward()
+@pytest.mark.parametrize(("shape", "dim"), [((16, 3), 0), ((2, 8, 3), 1)])
+def test_a_plain_operand_of_a_write_gets_a_plain_gradient(shape, dim):
+    y = randn(16, 3)
+    weighted_sum(shard(randn(*shape), uneven(shape[dim]), dim).view(16, 3).add_(y)).backward()
     assert type(y.grad) is torch.Tensor
 
 

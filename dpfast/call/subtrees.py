@@ -22,7 +22,7 @@ from ..inputs.arguments import Signature
 from ..lanes import LaneThreads, Modes
 from ..links import Route
 from ..once.engine import Engine
-from ..once.exchange import Copies
+from ..once.exchange import Copies, Loan
 from ..once.outputs import with_leaves
 from ..once.spread import Spread, Unwrap, Wrap, is_spread
 from ..once.subtrees import Choices, Inline
@@ -177,13 +177,13 @@ class _LentWeights:
 
     def __init__(self, copies: Copies) -> None:
         self._copies = copies
-        self.lanes: list[list[Tensor]] = []
+        self.loan: Loan | None = None
 
     def prepare(self, snapshot: ModuleSnapshot, lanes: Sequence[Lane], *_: Any) -> list[LaneWeights]:
-        if (found := self._copies.for_autograd(snapshot.tensors)) is None:
+        self.loan = self._copies.for_autograd(snapshot.tensors)
+        if self.loan is None:
             raise Stop("a weight is sparse")
-        self.lanes = found
-        return list(map(LaneWeights.ready, lanes, found))
+        return list(map(LaneWeights.ready, lanes, self.loan.lanes))
 
     def watch(self, outputs: Sequence[Tensor]) -> None:
         pass
@@ -203,10 +203,10 @@ class _InPlace(Replicated):
         try:
             output = super()._try(request, guard, record)
         finally:
-            if written:  # each lane has written to its own
-                copies.forget(*snapshot.tensors[snapshot.bounds.parameters :])
-        if request.modes.grad:
-            copies.note_saved(snapshot.tensors, self._lent.lanes, written)
+            if (loan := self._lent.loan) and written:  # each lane has written to its own
+                copies.forget_storages(loan.storages[snapshot.bounds.parameters :])
+        if loan and request.modes.grad:
+            copies.note_saved(loan, written)
         return output
 
     def _scatter(self, request: Request, guard: Guard, route: Route) -> list[Shard]:

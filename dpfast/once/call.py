@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -115,7 +115,7 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
     if losses is not None:
         losses.clear()
     _write_back(call, values, versions, given)
-    call.results.settle(_states(root))
+    call.results.settle(call.snapshot.modules)
     return output
 
 
@@ -134,7 +134,8 @@ def _engine(call: OnceCall, weights: Sequence[LaneWeights]) -> Engine:
     for own in weights:
         own.arrivals.wait_all()
     with torch.set_grad_enabled(torch.is_grad_enabled() and call.choices is not None):
-        engine.copies.lend(call.snapshot.tensors, [own.tensors() for own in weights])
+        are_plain = not (call.snapshot.has_subclasses or weights[0].exotic)
+        engine.copies.lend(call.snapshot.tensors, [own.tensors() for own in weights], are_plain)
     return engine
 
 
@@ -180,6 +181,7 @@ class _Modes:
             yield
         engine.copies.update_saved()
         choices.is_on &= bool(host.steps)
+        choices.attached = engine.copies.asked.union(choices.attached or ())
         call.has_recurred = call.has_recurred or any(_is_among(call.cause, steps) for steps in host.steps)
 
     def _may_offer(self) -> bool:
@@ -297,17 +299,6 @@ def _encoders(snapshot: ModuleSnapshot) -> list[Method]:
     """A function mode keeps torch's encoder from its path for inference, which gives other values in the padding."""
     encoders = (own for own in snapshot.modules if isinstance(own, nn.TransformerEncoder) and not own.training)
     return [Method(own, "forward", "") for own in encoders]
-
-
-def _states(root: nn.Module) -> Iterable[dict[str, Any]]:
-    """Forward may have added modules. `root.modules()` would take several times as long, to name them."""
-    modules, queue = {id(root): root}, [root]
-    for module in queue:
-        for child in vars(module)[_torch.CHILDREN].values():
-            if child is not None and id(child) not in modules:
-                modules[id(child)] = child
-                queue.append(child)
-    return map(vars, queue)
 
 
 def _values(call: OnceCall, way: int, engine: Engine | None) -> list[Any]:

@@ -26,18 +26,15 @@ from .spread import Family, Lanes, Spread
 
 _CAST = "cast"
 _needs_grad = operator.attrgetter("requires_grad")
-_kind_of = operator.attrgetter("__class__", "layout", "is_quantized", "is_nested")
-_PLAIN = frozenset((cls, torch.strided, False, False) for cls in (Tensor, torch.nn.Parameter))
 
 
-class _Saved(NamedTuple):
-    """Tensors whose copies autograd on the lanes may have saved. A write takes its storage out of `unwritten`."""
+class Loan(NamedTuple):
+    """Tensors whose copies ordinary autograd on the lanes uses. A later write takes its storage out of `unwritten`."""
 
     tensors: Sequence[Tensor]
-    lanes: Sequence[Sequence[Tensor]]
+    lanes: list[list[Tensor]]
     storages: list[Any]
     unwritten: set[Any]
-    ignored: Collection[int]
 
 
 class Copies:
@@ -46,13 +43,14 @@ class Copies:
     def __init__(self, devices: Sequence[torch.device], route: Route) -> None:
         self._devices, self._route = devices, route
         self._sent: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-        self._saved: list[_Saved] = []
-        self.lend([], [])
+        self._saved: list[tuple[Loan, Collection[int]]] = []
+        self.asked: set[int] = set()  # the places of the lent tensors that `for_autograd` has been asked for
+        self.lend([], [], True)
 
-    def lend(self, tensors: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]]) -> None:
-        """Serve these tensors and their views from the copies that each lane has of them."""
-        self._tensors, self._lanes, self._is_attached = tensors, lanes, torch.is_grad_enabled()
-        storages = _storages(tensors)
+    def lend(self, tensors: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]], are_plain: bool) -> None:
+        """Serve these tensors and their views from the lanes' copies. `are_plain` if none is sparse or a subclass."""
+        self._tensors, self._lanes = tensors, lanes
+        self._are_plain, storages = are_plain, _storages(tensors, are_plain)
         self._stamps = _stamps(tensors, storages)
         self._places = dict(zip(map(id, tensors), itertools.count()))
         self._lent = set(storages) - {None}
@@ -69,32 +67,36 @@ class Copies:
     def is_lent(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._lent
 
-    def for_autograd(self, tensors: Sequence[Tensor]) -> list[list[Tensor]] | None:
+    def for_autograd(self, tensors: Sequence[Tensor]) -> Loan | None:
         """Each lane's copies, whose gradients find their way home. None if a tensor is sparse.
 
         What forward has written or made since the call began is sent now.
         """
-        storages = _storages(tensors)
-        if None in storages:
+        ids = list(map(id, tensors))
+        storages = _storages(tensors, self._are_plain and all(map(self._places.__contains__, ids)))
+        if None in set(storages):
             return None
-        places = list(map(self._places.get, map(id, tensors), itertools.repeat(0)))
+        places = list(map(self._places.get, ids, itertools.repeat(0)))
         now, then = _stamps(tensors, storages), list(map(self._stamps.__getitem__, places))
-        lent = self._lent if self._is_attached or not torch.is_grad_enabled() else set()
         lanes = [list(map(lane.__getitem__, places)) for lane in self._lanes]
-        if now != then or not lent.issuperset(storages):
-            stale = [at for at, storage in enumerate(storages) if now[at] != then[at] or storage not in lent]
+        if torch.is_grad_enabled():
+            self.asked.update(places)
+            now = list(zip(now, map(_needs_grad, tensors), strict=True))
+            then = list(zip(then, map(_needs_grad, lanes[-1]), strict=True))
+        if now != then or not self._lent.issuperset(storages):
+            stale = [at for at, storage in enumerate(storages) if now[at] != then[at] or storage not in self._lent]
             splits = [Split(materialized(tensors[at]), None) for at in stale]
             for at, others in zip(stale, scatter_many(splits, self._devices[1:], self._route), strict=True):
                 for lane, copy in zip(lanes, (tensors[at], *others), strict=True):
                     lane[at] = copy
-        return lanes
+        return Loan(tensors, lanes, storages, set(storages))
 
     def of(self, tensor: Tensor) -> Sequence[Tensor]:
         if tensor.is_cpu:
             return [tensor] * len(self._devices)
         storage, version = tensor.untyped_storage(), _version(tensor)
         at = self._places.get(id(tensor)) if storage in self._lent else None
-        if at is not None and self._stamps[at][1:3] == (storage, version):
+        if at is not None and self._stamps[at][1:] == (storage, version):
             return [lane[at] for lane in self._lanes]
         if _torch.is_lazy_value(tensor):
             return sent([tensor.clone()] * len(self._devices), self._devices, self._route)
@@ -116,26 +118,26 @@ class Copies:
         places = (at for at in self._by_storage[storage] if self._stamps[at][2] == _version(self._tensors[at]))
         return [(_Base.of(self._tensors[at]), [lane[at] for lane in self._lanes]) for at in places]
 
-    def forget(self, *tensors: Tensor) -> None:
-        """They are about to be written, perhaps through `.data`, which no version counter shows."""
-        storages = _storages(tensors)
-        self._lent.difference_update(storages)
-        for storage in filter(self._sent.__contains__, storages) if self._sent else ():
-            del self._sent[storage]
-        for saved in self._saved:
-            saved.unwritten.difference_update(storages)
+    def forget(self, tensor: Tensor) -> None:
+        """It is about to be written, perhaps through `.data`, which no version counter shows."""
+        if _torch.is_strided(tensor):
+            self.forget_storages([tensor.untyped_storage()])
 
-    def note_saved(
-        self, tensors: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]], ignored: Collection[int]
-    ) -> None:
-        """Autograd on the lanes may have saved these copies. `ignored` has the ids of those that no backward reads."""
-        storages = _storages(tensors)
-        self._saved.append(_Saved(tensors, lanes, storages, set(storages), ignored))
+    def forget_storages(self, storages: Sequence[Any]) -> None:
+        self._lent.difference_update(storages)
+        for storage in set(self._sent).intersection(storages) if len(storages) > 1 else storages:
+            self._sent.pop(storage, None)
+        for loan, _ in self._saved:
+            loan.unwritten.difference_update(storages)
+
+    def note_saved(self, loan: Loan, ignored: Collection[int]) -> None:
+        """Autograd may have saved these copies. `ignored` has the ids of the tensors that no backward reads."""
+        self._saved.append((loan, ignored))
 
     def update_saved(self) -> None:
         """As forward ends. On one device, backward sees what has been written to a saved tensor through `.data`."""
         while self._saved:
-            tensors, lanes, storages, unwritten, ignored = self._saved.pop()
+            (tensors, lanes, storages, unwritten), ignored = self._saved.pop()
             for at, storage in () if unwritten.issuperset(storages) else enumerate(storages):
                 if storage not in unwritten and id(tensors[at]) not in ignored:
                     self._update(tensors[at], storage, [lane[at] for lane in lanes])
@@ -150,20 +152,20 @@ class Copies:
 
     def clear(self) -> None:
         if self._tensors:
-            self.lend([], [])
+            self.lend([], [], True)
         self._sent.clear()
         self._saved.clear()
 
 
-def _storages(tensors: Sequence[Tensor]) -> list[Any]:
+def _storages(tensors: Sequence[Tensor], are_plain: bool) -> list[Any]:
     """None for a tensor that cannot be copied as bytes. A call has hundreds, so the usual case takes no loop."""
-    if _PLAIN.issuperset(map(_kind_of, tensors)):
+    if are_plain:
         return list(map(Tensor.untyped_storage, tensors))
     return [own.untyped_storage() if type(own) is not Spread and _torch.is_strided(own) else None for own in tensors]
 
 
-def _stamps(tensors: Sequence[Tensor], storages: list[Any]) -> list[tuple[int, Any, int, bool]]:
-    return list(zip(map(id, tensors), storages, _torch.versions(tensors), map(_needs_grad, tensors), strict=True))
+def _stamps(tensors: Sequence[Tensor], storages: list[Any]) -> list[Any]:
+    return list(zip(map(id, tensors), storages, _torch.versions(tensors), strict=True))
 
 
 class _Base(NamedTuple):

@@ -7,7 +7,9 @@ averages or sums over rows comes back once for each lane.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,6 +27,9 @@ from ..watch import tags
 from ..watch.tags import Partial, Tags
 from .spread import Spread, Unwrap, is_spread
 
+_chain = itertools.chain.from_iterable
+_values_of = operator.methodcaller("values")
+_children_of, _tensors_of = operator.itemgetter(_torch.CHILDREN), operator.itemgetter(_torch.BUFFERS, _torch.PARAMETERS)
 _MEAN = Partial(Pool.MEAN, is_loss=True)
 _STATISTIC = Partial(Pool.OWN, is_loss=False, is_exact=False)
 
@@ -116,12 +121,16 @@ class Results:
             return value
         return value.full() if value.nbytes < SHARDED_FROM else value
 
-    def settle(self, states: Iterable[dict[str, Any]]) -> None:
-        """With each module's `vars`. A buffer may be saved or moved by any code, so it is always plain."""
-        for state in states:
-            for members in (state, state[_torch.BUFFERS], state[_torch.PARAMETERS]):
-                if members and type(members) is dict and Spread in map(type, members.values()):
-                    self._settle(members, state)
+    def settle(self, modules: Sequence[nn.Module]) -> None:
+        """With the modules that the call began with. Any code may save or move a buffer, so that is made plain."""
+        states = list(map(vars, modules))
+        if not {id(None), *map(id, modules)}.issuperset(map(id, _members(map(_children_of, states)))):
+            states = list(map(vars, modules[0].modules()))  # forward has added some
+        if Spread in set(map(type, _members((*states, *_chain(map(_tensors_of, states)))))):
+            for state in states:
+                for members in (state, *_tensors_of(state)):
+                    if type(members) is dict:
+                        self._settle(members, state)
 
     def _settle(self, members: dict[str, Any], state: dict[str, Any]) -> None:
         for name, value in list(members.items()):
@@ -141,6 +150,11 @@ class Results:
             return gather_many([parts], [tensor.cut.axis], device, self._route)[0]
         tensor = tensor.full() if is_spread(tensor) else tensor
         return tensor if tensor.device in (device, CPU) else place(tensor, device, self._route)
+
+
+def _members(tables: Iterable[Any]) -> Iterator[Any]:
+    """Each call reads hundreds of tables, so that takes no Python."""
+    return _chain(map(_values_of, filter(None, tables)))
 
 
 def _has_shards(value: Any) -> bool:

@@ -45,6 +45,7 @@ class Choices:
     weights: dict[int, int]  # how many parameters each has
     large: list[int]  # those that have enough, by their place in the snapshot
     is_on: bool
+    attached: set[int] | None = None  # the tensors that replicas have used, by their place. None before the first call
     refused: set[int] = dataclasses.field(default_factory=set)
     gaps: set[tuple[int, int]] = dataclasses.field(default_factory=set)  # a Sequential, and where a new offer starts
 

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from . import forks
+
 
 @dataclasses.dataclass(frozen=True)
 class Lane:
@@ -22,7 +24,7 @@ class Lane:
     device: torch.device
     rows: slice
 
-    @property
+    @forks.cached_property
     def size(self) -> int:
         return self.rows.stop - self.rows.start
 
@@ -75,6 +77,19 @@ def make_plan(
     every_lane: bool = False,
 ) -> Plan:
     """Cut `rows` by `weights`, or as `torch.chunk` does if there are none. `every_lane` runs lanes without rows."""
+    cut = _cut if costs is None else _cut.__wrapped__
+    return cut(tuple(devices), rows, weights and tuple(weights), costs, micro_batch, every_lane)
+
+
+@functools.lru_cache(maxsize=64)
+def _cut(
+    devices: Sequence[torch.device],
+    rows: int,
+    weights: Sequence[float] | None,
+    costs: Sequence[float] | None,
+    micro_batch: int | None,
+    every_lane: bool,
+) -> Plan:
     if weights is None and costs is None:
         sizes = chunk_sizes(rows, len(devices))
         weights = sizes if rows else [1] * len(devices)

@@ -1,7 +1,4 @@
-"""Nested arguments and outputs, taken apart and put together again with their types kept.
-
-An object's members, and a copy of it with others in their place, for any class.
-"""
+"""Nested arguments and outputs of any class, taken apart and put together again with their types kept."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""What a wrapper's calls did over a whole run, in bounded memory and with no wait for a device.
+"""What a wrapper's calls did, one by one and over a whole run.
 
-The raw figures of one call. Keeping them costs a few clock reads; `report()` does the rest.
+Keeping it costs a few clock reads and bounded memory, and never waits for a device. `report()` does the rest.
 """
 
 from __future__ import annotations
@@ -30,10 +30,10 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
 class Stopwatch:
     """How long a lane's forward took on its device, read later and without waiting."""
 
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, lane: Lane, stream: streams.Stream = None) -> None:
         self.lane = lane
         self.host_seconds = 0.0
-        self._stream = streams.of(lane.device)
+        self._stream = stream or streams.of(lane.device)
         self._events: list[streams.Event] = []
 
     def __enter__(self) -> None:

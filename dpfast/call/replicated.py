@@ -212,7 +212,7 @@ class LaneJobs:
     def __init__(
         self, runner: EagerRunner, balance: Balance, weights: Sequence[LaneWeights], shards: Sequence[Shard]
     ) -> None:
-        self.watches = [Stopwatch(own.lane) for own in weights]
+        self.watches = [Stopwatch(own.lane, own.arrivals.stream) for own in weights]
         self.jobs: list[Job] = []
         self.followers: list[Stopwatch] = []
         by_lane: dict[int, list[Shard]] = {own.lane.index: [] for own in weights}

@@ -1,7 +1,4 @@
-"""A call's arguments, with a slot in place of each leaf that must be cut or moved.
-
-The names of a method's arguments, and the entry of `in_dims` that belongs to each.
-"""
+"""A call's arguments by name, each with its entry of `in_dims`, and with a slot for each leaf that must be moved."""
 
 from __future__ import annotations
 

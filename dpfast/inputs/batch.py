@@ -1,6 +1,6 @@
 """Which arguments are the batch, and what each row costs.
 
-Arguments whose length is not the batch's. Their cut is a first try, which the watch then proves or stops.
+An argument of another length gets a cut that is only a first try, which the watch then proves or stops.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Each shard's part of the arguments, on its device. All plain tensors of a call move together.
 
-The arguments that one run of forward is given, in containers of its own, and what it then writes to those.
+Each run of forward gets containers of its own, so what it writes to them can be seen, and passed on to the caller's.
 """
 
 from __future__ import annotations

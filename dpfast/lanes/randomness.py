@@ -42,18 +42,18 @@ def separate_streams(devices: Iterable[torch.device]) -> Iterator[Callable[[], b
     It gives a function that tells whether they have been seeded since, and so may all draw the same.
     """
     # Twins over the same state. A change to a default generator itself makes cuDNN's RNNs rebuild their dropout state.
-    generators = [generator.graphsafe_get_state() for generator in _default_generators(devices)]
+    generators = list(map(torch.Generator.graphsafe_get_state, _default_generators(devices)))
     if len(generators) < 2:
         yield lambda: False
         return
     first, *others = generators
-    start, seeds = first.get_offset(), [generator.initial_seed() for generator in generators]
-    use, jumps = _Use(), []
+    start, seeds = first.get_offset(), list(map(torch.Generator.initial_seed, generators))
+    use, jumps, has_one_seed = _Use(), [], len(set(seeds)) == 1
     try:
         with _jumping:
             for position, (generator, own) in enumerate(zip(others, seeds[1:], strict=True)):
                 # A generator brings its own seed. Python hashes numbers modulo 2**61 - 1, so the others go in halves.
-                unlike = ((at, *divmod(seed, 1 << 32)) for at, seed in enumerate(seeds) if seed != own)
+                unlike = [] if has_one_seed else [(i, *divmod(s, 1 << 32)) for i, s in enumerate(seeds) if s != own]
                 jumps.append(_jump(generator, _FAR + hash((start, position, *unlike)) % _FAR // _STEP * _STEP, use))
         yield lambda: any(generator.get_offset() < _FAR for generator in others)
     finally:

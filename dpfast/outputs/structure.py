@@ -1,7 +1,4 @@
-"""Walks the shards' outputs together, and joins their containers and Python values.
-
-Joins NumPy arrays as tensors are joined. NumPy is imported only once forward has returned one.
-"""
+"""Walks the shards' outputs together, and joins their containers, arrays and Python values."""
 
 from __future__ import annotations
 

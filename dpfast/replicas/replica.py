@@ -1,9 +1,4 @@
-"""One lane's copy of the module, made for one call.
-
-A module's members by name, wherever it keeps them: among its parameters, buffers, children or plain attributes.
-
-Keeps replicas whole for as long as backward may call them again, as a checkpoint does.
-"""
+"""One lane's copy of the module's Python objects: how it is made, what forward writes to it, and when it is freed."""
 
 from __future__ import annotations
 

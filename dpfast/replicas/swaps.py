@@ -1,7 +1,4 @@
-"""How a lane makes its own version of a container or a callable, from its copies of the modules and tensors.
-
-Lists and dicts that hold tensors or modules. A lane gets a copy, and what it writes there reaches the original.
-"""
+"""How a lane makes its own version of a container or a callable, from its copies of the modules and tensors."""
 
 from __future__ import annotations
 

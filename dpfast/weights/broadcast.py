@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -96,9 +96,9 @@ def _stretches(places: Mapping[int, tuple[int, int]], held: Sequence[Held]) -> I
 class PendingBroadcast:
     """A call's weights, ready to leave. One of the lanes starts it, so that the others can get to work meanwhile."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
+    def __init__(self, current: Collection[streams.Stream]) -> None:
         self.send: Callable[[], object] | None = None
-        self._streams = streams.current(devices)  # after Ctrl-C, others may be current
+        self._streams = current  # the caller's. On another thread, or after Ctrl-C, others are current
         self._lock, self._has_tried = forks.lock(), False
 
     def start(self) -> None:
@@ -124,9 +124,11 @@ class Timetable(NamedTuple):
 class WeightEvents:
     """One lane's waits for its weights, in one call. Only streams wait, never the host."""
 
-    def __init__(self, device: torch.device, timetable: Timetable, broadcast: PendingBroadcast) -> None:
+    def __init__(
+        self, device: torch.device, stream: streams.Stream, timetable: Timetable, broadcast: PendingBroadcast
+    ) -> None:
         self.slots, self.events, self.handles = timetable
-        self.broadcast, self.stream, self._device = broadcast, streams.of(device), device
+        self.broadcast, self.stream, self._device = broadcast, stream, device
         self._passed = -1  # the last slot that the lane's stream has waited for
         self._handle: int | None = None  # of that stream, between `open` and `close`
         self._prepared: streams.Event = None

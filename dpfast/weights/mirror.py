@@ -118,16 +118,18 @@ class Mirror:
         for lane in () if self._stamps else lanes:  # the host waits for the probes now, and not in some later call
             route.can_read(lane.device, tensors[0].device)
         changed = self._known_changes(tensors)
-        known = [changed | more if (more := self._not_worth_asking(lane)) else changed for lane in lanes]
+        devices = {0: tensors[0].device} | {lane.index: lane.device for lane in lanes}
+        current = dict(zip(devices, map(streams.of, devices.values()), strict=True))
+        lacking = [self._not_worth_asking(lane, current[lane.index]) for lane in lanes]
+        known = [changed | more if more else changed for more in lacking]
         sides = self._sides(lanes, known)
         held = self.staleness.settle(tensors, sides, route) if sides else {}
         self.staleness.stepped = {}
         settled = {side.lane: frozenset(side.stale) for side in sides}
         stale = {lane.index: settled.get(lane.index, own) for lane, own in zip(lanes, known, strict=True)}
-        devices = {0: tensors[0].device} | {lane.index: lane.device for lane in lanes}
         if self._plan is None or self._plan.key != (devices, stale, held):
             self._plan = self._make_plan(devices, stale, held)
-        return self._prepare(self._plan, tensors, lanes, route)
+        return self._prepare(self._plan, tensors, lanes, current, route)
 
     def copies(self, lane: Lane) -> list[BucketCopy]:
         return [bucket.copies[lane.index] for bucket, _ in self.buckets]
@@ -165,10 +167,9 @@ class Mirror:
             return self._everything
         return frozenset(changed)
 
-    def _not_worth_asking(self, lane: Lane) -> set[int]:
+    def _not_worth_asking(self, lane: Lane, stream: streams.Stream) -> set[int]:
         """What the lane lacks. Where a fingerprint is slow, also what can be overwritten without a further copy."""
-        stream, slow = streams.of(lane.device), not kernels.hashes_quickly(lane.device)
-        stale = set()
+        stale, slow = set(), not kernels.hashes_quickly(lane.device)
         for bucket, indices in self.buckets:
             copy = bucket.copies.get(lane.index)
             if copy is not None and copy.stream is not stream:
@@ -219,11 +220,16 @@ class Mirror:
         return _Plan((devices, stale, held), tuple(shipments), loads, events, timetables)
 
     def _prepare(
-        self, plan: _Plan, tensors: list[Tensor], lanes: Sequence[Lane], route: Route
+        self,
+        plan: _Plan,
+        tensors: list[Tensor],
+        lanes: Sequence[Lane],
+        current: dict[int, streams.Stream],
+        route: Route,
     ) -> dict[int, WeightEvents]:
         devices, by_index = plan.key[0], {lane.index: lane for lane in lanes}
-        broadcast = PendingBroadcast(devices.values())
-        arrivals = {index: WeightEvents(devices[index], own, broadcast) for index, own in plan.timetables.items()}
+        broadcast = PendingBroadcast(dict.fromkeys(current.values()))
+        arrivals = {at: WeightEvents(devices[at], current[at], own, broadcast) for at, own in plan.timetables.items()}
         buffers: list[Tensor] = []
         for bucket, sent, receivers in plan.loads:
             buffers += map(tensors.__getitem__, sent)

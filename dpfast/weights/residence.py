@@ -247,7 +247,7 @@ def packs_natively(snapshot: ModuleSnapshot) -> bool:
 
 
 def _no_arrivals(lane: Lane, count: int) -> WeightEvents:
-    return WeightEvents(lane.device, Timetable([-1] * count, [], []), PendingBroadcast(()))
+    return WeightEvents(lane.device, streams.of(lane.device), Timetable([-1] * count, [], []), PendingBroadcast(()))
 
 
 def _note_pass(passes: set[int], _: Any) -> None:

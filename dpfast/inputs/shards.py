@@ -6,7 +6,6 @@ Each run of forward gets containers of its own, so what it writes to them can be
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
@@ -135,25 +134,14 @@ class _CutCollector:
     def _cut(self, tensor: Tensor, axis: int, per_row: int) -> Sequence[Any]:
         """The rows of another wrapper's output go from where they are, which is mostly the right device already."""
         placement = sharded.placement(tensor)
+        sizes = [shard.size * per_row for shard in self.plan.shards]
         if placement is None or placement.dim != axis or not self.plan.rows:
-            sizes = [shard.size * per_row for shard in self.plan.shards]
             if self._may_view and axis == 0 and _starts_like_a_copy(tensor, self.devices[0]):
                 first, rest = tensor.split([sizes[0], sum(sizes[1:])])
                 return [first, *self._send(rest, 0, sizes[1:], self.devices[1:])]
             return self._send(tensor, axis, sizes, self.devices)
-        pieces = sharded.unwrap(tensor)
-        bounds = list(itertools.pairwise([0, *itertools.accumulate(placement.sizes)]))
-        column = []
-        for shard in self.plan.shards:
-            low, high = shard.rows.start * per_row, shard.rows.stop * per_row
-            spans = [(max(start, low), min(stop, high), start) for start, stop in bounds]
-            parts = [
-                piece if last - first == piece.shape[axis] else piece.narrow(axis, first - start, last - first)
-                for piece, (first, last, start) in zip(pieces, spans, strict=True)
-                if first < last
-            ]
-            column += gather_many([parts], [axis], shard.device, self.route)
-        return column
+        groups = zip(sharded.regrouped(sharded.unwrap(tensor), axis, sizes), self.devices, strict=True)
+        return [gather_many([parts], [axis], device, self.route)[0] for parts, device in groups]
 
 
 def _starts_like_a_copy(tensor: Tensor, device: torch.device) -> bool:

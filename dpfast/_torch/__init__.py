@@ -10,5 +10,6 @@ from .fallback import *
 from .graphs import *
 from .modes import *
 from .modules import *
+from .operators import *
 from .subclass import *
 from .tensors import *

@@ -99,17 +99,5 @@ def _fails(probe: Callable[[], object] | None) -> bool:
         return True
 
 
-ONE_DEVICE = "FastDataParallel and ShardedOptimizer work on the first device only"
-splitting = Feature("splitting", without=ONE_DEVICE)
-
-
-def can_split() -> bool:
-    return all(feature.works() for feature in FEATURES if feature.without is ONE_DEVICE)
-
-
-def private(*apis: str, otherwise: Callable[..., Any], without: str) -> Callable[[_F], _F]:
-    def decorate(function: Any) -> Any:
-        feature = Feature(function.__name__, *apis, without=without)
-        return lambda *args: (function if feature.works() else otherwise)(*args)
-
-    return decorate
+splitting = Feature("splitting", without="FastDataParallel and ShardedOptimizer work on the first device only")
+can_split = splitting.works

@@ -37,9 +37,6 @@ class Split(NamedTuple):
     devices: Sequence[torch.device] | None = None  # in place of the call's devices
 
 
-Cut = Split
-
-
 @_torch.never_compiled
 def scatter(
     tensor: Tensor, devices: Sequence[DeviceLike], sizes: Sequence[int] | None = None, dim: int = 0

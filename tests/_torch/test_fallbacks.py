@@ -79,6 +79,13 @@ def remove(monkeypatch):
         vars(feature).update(state)
 
 
+def own_apis(feature):
+    """Without those that the split needs too, or the model would not reach the feature."""
+    apis = [api for api in feature.apis if feature is _torch.splitting or api not in _torch.splitting.apis]
+    assert apis or not torch.backends.cuda.is_built()
+    return apis
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -110,7 +117,7 @@ def test_one_missing_api_turns_its_feature_off(api, remove):
 @pytest.mark.long
 @each_feature
 def test_a_model_trains_to_the_right_numbers_without(feature, remove):
-    users = remove(*feature.apis)
+    users = remove(*own_apis(feature))
     ways = [({}, lambda model, x: checkpoint(model, x, use_reentrant=False)), ({"outputs": "sharded"},)]
     ways += [({"micro_batch": 2},), *[({"graphs": True},)] * (HOME.type == "cuda")]
     with warnings.catch_warnings(record=True) as caught:
@@ -127,7 +134,7 @@ def test_a_model_trains_to_the_right_numbers_without(feature, remove):
 @pytest.mark.filterwarnings("ignore:torch .* has no ")
 @each_feature
 def test_a_model_that_mixes_rows_is_right_without(feature, remove):
-    remove(*feature.apis)
+    remove(*own_apis(feature))
     model, bare = pair(Function(lambda self, x: (y := self.net(x)) - y.mean(0), net=linear()), 2)
     assert_same_step(model, bare, randn(6, 4))
 

@@ -48,7 +48,7 @@ def visible() -> tuple[torch.device, ...]:
     return tuple(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
 
 
-class Usage(NamedTuple):
+class MemoryStats(NamedTuple):
     """The allocator's bytes on one GPU. Reading them asks nothing of the driver."""
 
     allocated: int
@@ -57,13 +57,13 @@ class Usage(NamedTuple):
     scraps: int  # free bytes between allocations, which may be too small to use
 
     @staticmethod
-    def of(device: torch.device) -> Usage:
+    def of(device: torch.device) -> MemoryStats:
         """`torch.cuda.memory_allocated` sorts every statistic, and in torch 2.11 leaves a reference cycle."""
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         allocated, reserved, scraps = (
             stats[f"{kind}_bytes"]["all"] for kind in ("allocated", "reserved", "inactive_split")
         )
-        return Usage(allocated["current"], reserved["current"], allocated["peak"], scraps["current"])
+        return MemoryStats(allocated["current"], reserved["current"], allocated["peak"], scraps["current"])
 
 
 def free_bytes(device: torch.device) -> int:
@@ -78,7 +78,7 @@ def free_bytes(device: torch.device) -> int:
 
 def capacity(device: torch.device) -> float:
     """The most that this process can have allocated, beside what other programs hold now."""
-    if not (room := free_bytes(device) + Usage.of(device).reserved):
+    if not (room := free_bytes(device) + MemoryStats.of(device).reserved):
         return 0
     total = torch.cuda.get_device_properties(device).total_memory
     return min(room, total * torch.cuda.get_per_process_memory_fraction(device))

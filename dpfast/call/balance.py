@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..devices import Usage, capacity, free_bytes
+from ..devices import MemoryStats, capacity, free_bytes
 from ..findings import FindingLog
 from ..options import Options
 from ..plan import Lane, Plan, apportion
@@ -130,9 +130,9 @@ class ByMemory(Balance):
 
     @contextlib.contextmanager
     def measuring(self, lane: Lane) -> Iterator[None]:
-        before = Usage.of(lane.device).allocated
+        before = MemoryStats.of(lane.device).allocated
         yield
-        grown = Usage.of(lane.device).allocated - before  # what the lane keeps for backward
+        grown = MemoryStats.of(lane.device).allocated - before  # what the lane keeps for backward
         if lane.size and grown > 0:
             self._row_bytes[lane.index] = grown / lane.size
 
@@ -185,7 +185,7 @@ class ByMemory(Balance):
                 self.ran_out(device)
             torch.cuda.empty_cache()
         self._used = set()
-        return {device: capacity(device) - Usage.of(device).allocated for device in set(self._options.devices)}
+        return {device: capacity(device) - MemoryStats.of(device).allocated for device in set(self._options.devices)}
 
     def _rooms(self, snapshot: ModuleSnapshot, rows: int, free: dict[torch.device, float]) -> list[float]:
         """Each lane's bytes for activations: what is free, less its weights, its gradients and their packed copy."""

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, devices, tree
-from ..devices import Usage
+from ..devices import MemoryStats
 from ..errors import free_frames
 from ..findings import FindingLog
 from ..inputs import Shard
@@ -60,10 +60,10 @@ class _Fit:
     sizes: tuple[int, ...]  # of all axes of the arguments
     rows: int | None
     elements: float  # of the arguments, that a lane had room for at once
-    levels: dict[torch.device, Usage]
+    levels: dict[torch.device, MemoryStats]
     capacities: dict[torch.device, float]
 
-    def holds(self, levels: dict[torch.device, Usage]) -> bool:
+    def holds(self, levels: dict[torch.device, MemoryStats]) -> bool:
         """Another program can take only memory that the allocator has given back."""
         return all(
             (then := self.levels.get(device)) is not None
@@ -151,7 +151,7 @@ class _Try:
         self._capacities: dict[torch.device, float] = {}
 
     def begin(self, task: Task) -> Task:
-        self._levels = {lane.device: Usage.of(lane.device) for lane in task.plan.lanes}
+        self._levels = {lane.device: MemoryStats.of(lane.device) for lane in task.plan.lanes}
         self._most = max(task.plan.sizes)
         shapes = [leaf.value.shape for leaf in task.arguments.leaves if isinstance(leaf.value, Tensor)]
         self._row = max(sum(map(math.prod, shapes)) / max(task.plan.rows, 1), 1)  # its elements
@@ -211,7 +211,7 @@ class _Try:
         """One shard's forward, or its recomputation once this try is over."""
         if self.task is None:
             return run()
-        before = Usage.of(lane.device) if self.is_measured else None
+        before = MemoryStats.of(lane.device) if self.is_measured else None
         try:
             result = run()
         except Exception as error:
@@ -229,10 +229,10 @@ class _Try:
                 raise _RefitError
         return result
 
-    def _room_for(self, lane: Lane, before: Usage, outputs: list[Tensor]) -> float:
+    def _room_for(self, lane: Lane, before: MemoryStats, outputs: list[Tensor]) -> float:
         """As a shard's forward ends: how many rows its device has room for, backward included."""
         assert self.task is not None
-        device, plan, now = lane.device, self.task.plan, Usage.of(lane.device)
+        device, plan, now = lane.device, self.task.plan, MemoryStats.of(lane.device)
         capacity = _USABLE * devices.capacity(device)
         capacity -= sum(size for index, size in self._stranded if index == device.index)
         self._capacities[device] = capacity
@@ -274,7 +274,7 @@ class _Try:
         """What the next such call starts with: after a blind halving, there may be room for more rows."""
         allowed = min(self._limit, max(min(self._allowed, default=0), self.rows or self._most))
         rows = self._evenly(allowed)
-        after = {device: Usage.of(device) for device in self._levels}
+        after = {device: MemoryStats.of(device) for device in self._levels}
         levels = {device: level._replace(allocated=self._levels[device].allocated) for device, level in after.items()}
         is_tried = rows == self.rows and self._capacities.keys() == levels.keys()
         return _Fit(self.key[1], rows, allowed * self._row, levels if is_tried else {}, self._capacities)

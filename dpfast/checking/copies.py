@@ -15,7 +15,7 @@ from ..links import Route, place
 from ..plan import Lane
 from ..pystate import Image
 from ..pystate.places import copied, go_back
-from ..pystate.walk import Kind, Walk
+from ..pystate.walk import ObjectKind, Walk
 from ..replicas import ModuleSnapshot, Replica
 from .outcome import on_cpu
 
@@ -48,9 +48,9 @@ class ModuleCopy:
         image = self._image = Image()
         image.token(self.module)
         image.enter_forwards(self._modules.values())
-        image.include(shared, "an attribute")
         image.open()
         self._random = RandomState(others=image.generators)
+        self._shared = [(container, copied(container)) for container in shared]  # the image leaves out large ones
         go_back([(container, self._with_own_tensors(container)) for container in shared])
         for module in self._modules.values():
             vars(module).update({name: self._own(value) for name, value in _attributes(module) if type(value) is tuple})
@@ -62,6 +62,7 @@ class ModuleCopy:
         self._random.restore(self._image.generators)
         self._image.undo(self._image.writes())
         self._image.close(forget=True)
+        go_back(self._shared)
         self._replica.release()
         for original, values in self._lent.values():
             original.data.copy_(values)
@@ -137,10 +138,14 @@ class _Containers(Walk):
         self._follow_all(values, "", 0)
         self._drain()
 
-    def _visit(self, value: Any, kind: Kind, name: str, level: int) -> None:
+    def _visit(self, value: Any, kind: ObjectKind, name: str, level: int) -> None:
         if kind.is_container:
             self.found += [value] * (kind.base is dict or kind.is_mutable_sequence)
             super()._visit(value, kind, "", level)
+
+    def _instance(self, value: Any, kind: ObjectKind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
+        """A container may repeat its entries as attributes."""
+        self._follow(attributes or None, name, level)
 
 
 def _all_contents(value: Any) -> list[Any]:

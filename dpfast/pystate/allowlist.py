@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .guards import Refusal
-from .walk import PARTS, VIEWS, Kind, is_mutable
+from .walk import PARTS, VIEWS, ObjectKind, is_mutable
 
 _LIBRARIES = frozenset({"torch", "numpy", "triton", "dpfast"})
 _PLATFORM = _LIBRARIES | sys.stdlib_module_names | {"pybind11_builtins"}
@@ -144,7 +144,7 @@ def drawing(generator: str) -> Refusal:
     return Refusal(reason, _DRAWS.fix, _DRAWS.what)
 
 
-def is_understood(kind: Kind) -> bool:
+def is_understood(kind: ObjectKind) -> bool:
     """Whether a walk sees all that its objects hold. That depends on the nearest base that is written in C."""
     cls = native = kind.cls
     while not _is_native(native):

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from .. import _torch, tree
 from .allowlist import is_platform, is_users
 from .places import MAX_MEMBERS, Moment, Named, array_bytes, base_of, copied, copies, gains, go_back
-from .walk import HOOKS, TABLES, Kind, Walk, attributes_of, default_of, generator_of
+from .walk import HOOKS, TABLES, ObjectKind, Walk, attributes_of, default_of, generator_of
 
 _MAX_ELEMENTS = 1 << 20  # of an array that is copied
 _SHADOWED = ("len", "print")  # the watch puts these into the globals for a while
@@ -222,7 +222,7 @@ class Image(Walk):
         if type(value) not in tree.ATOMS and id(value) not in self._seen and not issubclass(type(value), Tensor):
             super()._follow(value, name, level)
 
-    def _visit(self, value: Any, kind: Kind, name: str, level: int) -> None:
+    def _visit(self, value: Any, kind: ObjectKind, name: str, level: int) -> None:
         cls = kind.cls
         if _is_scripted(cls):
             self.scripts.append(value)
@@ -339,7 +339,7 @@ class Image(Walk):
     def _parts(self, parts: list[Any], name: str, level: int) -> None:
         self._follow_all(parts, name, _SHARED)
 
-    def _instance(self, value: Any, kind: Kind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
+    def _instance(self, value: Any, kind: ObjectKind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
         cls, members = kind.cls, list(dict.items(attributes or {}))
         if attributes is not None and attributes is not value:  # a dict's entries may be its attributes
             self._add(attributes, name, attributes=True)
@@ -424,7 +424,7 @@ class _Contents(Walk):
         if id(value) not in self._known and not issubclass(type(value), (Tensor, nn.Module)):
             super()._follow(value, "", level)
 
-    def _instance(self, value: Any, kind: Kind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
+    def _instance(self, value: Any, kind: ObjectKind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
         if kind.package not in _PLUMBING:
             super()._instance(value, kind, attributes, name, level)
 

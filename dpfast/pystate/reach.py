@@ -32,7 +32,7 @@ from .allowlist import effect_of, is_opaque, is_platform, is_understood, is_user
 from .guards import Guards, Refusal, is_plain
 from .places import MAX_MEMBERS, MISSING, Named, array_bytes, base_of, read
 from .trace import Lookups, Trace, lookups
-from .walk import HOOKS, TABLES, Kind, Walk, attributes_of, default_of, generator_of, is_mutable, target_of
+from .walk import HOOKS, TABLES, ObjectKind, Walk, attributes_of, default_of, generator_of, is_mutable, target_of
 
 _MAX_GUARDS = 50_000  # beyond those of the modules' own attributes
 _OF_FUNCTIONS = ("__name__", "__qualname__", "__doc__", "__closure__", "__globals__", "__defaults__", "__kwdefaults__")
@@ -107,7 +107,7 @@ class Reach(Walk):
             return value.size if hasattr(value, "size") else len(value)
         return kind.base.__len__(value) if kind.is_container else 0
 
-    def _visit(self, value: Any, kind: Kind, name: str, level: int) -> None:
+    def _visit(self, value: Any, kind: ObjectKind, name: str, level: int) -> None:
         if self.guards.count >= (self._budget if level else self._budget // 2) and id(value) not in self._modules:
             if level:
                 self._refuse(_too_large(name))
@@ -185,7 +185,7 @@ class Reach(Walk):
                 self._refuse(effect.refusal(value.__name__))
         self._follow(value, name, level)
 
-    def _instance(self, value: Any, kind: Kind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
+    def _instance(self, value: Any, kind: ObjectKind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
         cls, guards, weak = kind.cls, self.guards, self._weak.get(id(value))
         # These attributes are guarded even if it is far.
         names = self._trace.own_names - _OF_LOGGERS if issubclass(cls, logging.Logger) else self._trace.names

@@ -49,7 +49,7 @@ _BASES += (*_CONTAINERS, *PARTS, *VIEWS)
 _IMMUTABLE_TYPE = 1 << 8
 
 
-class Kind:
+class ObjectKind:
     """What all objects of a class have. Each walk works it out anew, since classes change too."""
 
     def __init__(self, cls: Any) -> None:
@@ -79,7 +79,7 @@ class Walk:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[int, Any]] = {}  # the objects are kept, so that no other gets their ids
         self._queue: collections.deque[tuple[Any, str, int]] = collections.deque()
-        self._kinds: dict[type, Kind] = {}
+        self._kinds: dict[type, ObjectKind] = {}
 
     def _follow(self, value: Any, name: str, level: int) -> None:
         if type(value) not in tree.ATOMS and value is not MISSING and level > self._seen.get(id(value), (-1,))[0]:
@@ -96,11 +96,11 @@ class Walk:
             if level == self._seen[id(value)][0]:  # or else it is in the queue again
                 self._visit(value, self._kind(value), name, level)
 
-    def _kind(self, value: Any) -> Kind:
+    def _kind(self, value: Any) -> ObjectKind:
         cls = type(value)  # `isinstance` would ask a proxy for its `__class__`, and so run its code
-        return self._kinds.get(cls) or self._kinds.setdefault(cls, Kind(cls))
+        return self._kinds.get(cls) or self._kinds.setdefault(cls, ObjectKind(cls))
 
-    def _visit(self, value: Any, kind: Kind, name: str, level: int) -> None:
+    def _visit(self, value: Any, kind: ObjectKind, name: str, level: int) -> None:
         base = kind.base
         if base is type:
             return self._class(value, (*value.__bases__, type(value)), level)
@@ -168,7 +168,7 @@ class Walk:
     def _parts(self, parts: list[Any], name: str, level: int) -> None:
         self._follow_all(parts, name, level)
 
-    def _instance(self, value: Any, kind: Kind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
+    def _instance(self, value: Any, kind: ObjectKind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
         self._follow_all([*dict.values(attributes or {}), *Named.slots(value, kind.slots)], name, level)
 
 

@@ -25,7 +25,7 @@ from ..eager import Task
 from .audit import Audit
 from .key import tensors_of
 from .recorder import Recorder, capture_stream
-from .segments import INPUTS, Cutter, FirstReads, Gradients, Taps
+from .segments import INPUTS, Cutter, FirstReads, GroupGradients, Taps
 
 _MAX_BACKWARDS = 4  # for one set of outputs
 _TOO_OFTEN = Refusal(
@@ -41,7 +41,7 @@ class Backward:
     """One captured pass. `seeds` take the gradients of the outputs. Without `guards`, it serves one replay only."""
 
     seeds: list[Tensor]
-    segments: list[tuple[torch.cuda.CUDAGraph, list[Gradients]]]
+    segments: list[tuple[torch.cuda.CUDAGraph, list[GroupGradients]]]
     guards: Guards | None = None
 
 
@@ -125,7 +125,7 @@ class Capture:
             refuse(_TOO_OFTEN)
         return backward
 
-    def run_backward(self, used: Used, grads: Sequence[Tensor]) -> list[Gradients]:
+    def run_backward(self, used: Used, grads: Sequence[Tensor]) -> list[GroupGradients]:
         """Op by op, on the activations of the last replay."""
         with capture_stream(self.device):
             return self._taps.gradients([self.outputs[index] for index in used], grads)

@@ -16,7 +16,7 @@ from ...weights import LaneWeights
 from ...weights.buckets import owns_weights
 from .capture import Capture
 from .recorder import queue_on
-from .segments import INPUTS, Gradients
+from .segments import INPUTS, GroupGradients
 
 SECOND_DERIVATIVE = Refusal("it is differentiated with create_graph=True, which cannot go through a replay")
 
@@ -62,7 +62,7 @@ class Player:
         edges = [*map(inputs.__getitem__, capture.wanted), *(weights.reductions[group][1] for group in groups)]
         return _Replay.apply(self, weights, groups, outputs, *edges)
 
-    def backward(self, grads: Sequence[Tensor | None], deposit: Callable[[Gradients], None]) -> None:
+    def backward(self, grads: Sequence[Tensor | None], deposit: Callable[[GroupGradients], None]) -> None:
         used = tuple(index for index in self.capture.ends if grads[index] is not None)
         if not used:
             return
@@ -134,7 +134,7 @@ class _Replay(torch.autograd.Function):
         inputs: list[Tensor | None] = [None] * len(ctx.player.capture.wanted)
         ends = dict(zip(ctx.reductions, ctx.next_functions[len(inputs) :], strict=True))
 
-        def deposit(result: Gradients) -> None:
+        def deposit(result: GroupGradients) -> None:
             if result.group == INPUTS:
                 inputs[:] = [tensor if tensor is None else tensor.clone() for tensor in result.tensors]
             elif _torch.will_run(ends[result.group][0]):

@@ -74,7 +74,7 @@ class FirstReads:
 
 
 @dataclasses.dataclass
-class Gradients:
+class GroupGradients:
     """One group's gradients, at addresses that the next segment may overwrite."""
 
     group: int
@@ -92,7 +92,7 @@ class Taps:
         self._held: list[Any] = []
         self.reached: set[int] | None = None  # the groups of the latest backward
         self.visited: set[int] = set()  # those that any backward came to, with gradients or without
-        self._caught: list[Gradients] | None = None
+        self._caught: list[GroupGradients] | None = None
 
     def attach(self, group: int, tensors: list[Tensor], indices: Sequence[int]) -> None:
         """Replace these of `tensors` by ones whose gradients are caught as `group`."""
@@ -111,7 +111,7 @@ class Taps:
         finally:
             self._cutter, self._held = None, []
 
-    def gradients(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Gradients]:
+    def gradients(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[GroupGradients]:
         """Differentiate outside a capture."""
         caught = self._caught = []
         try:
@@ -128,11 +128,11 @@ class Taps:
             return
         self.reached.add(group)
         if self._caught is not None:
-            self._caught.append(Gradients(group, list(map(_laid_out, grads, self._like[group]))))
+            self._caught.append(GroupGradients(group, list(map(_laid_out, grads, self._like[group]))))
         elif (cutter := self._cutter) is not None:
             dense = [_laid_out(grad, like) for grad, like in zip(grads, self._like[group], strict=True)]
             self._held.append(dense)
-            cutter.notes[-1].append(Gradients(group, [g if g is None else _torch.borrowed(g) for g in dense]))
+            cutter.notes[-1].append(GroupGradients(group, [g if g is None else _torch.borrowed(g) for g in dense]))
             cutter.bytes += 0 if group == INPUTS else sum(like.nbytes for like in self._like[group])
             if cutter.bytes >= cutter.budget and cutter.cut():
                 self._held.clear()  # a replay has deposited them by now, so later segments may reuse their memory

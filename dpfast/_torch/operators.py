@@ -20,9 +20,6 @@ _R = TypeVar("_R")
 _C: Any = torch._C
 
 splitting.need(
-    "schemas", "torch._C.FunctionSchema", probe=lambda: schema_of(torch.ops.aten.add_.Tensor).written == ("self",)
-)
-splitting.need(
     "redispatching",
     "torch._C.DispatchKey",
     "torch._C._DisableTorchDispatch",
@@ -48,6 +45,11 @@ def schema_of(op: Any) -> Schema:
         any(argument.kwarg_only for argument in written),
         op._schema.overload_name or "default",
     )
+
+
+splitting.need(
+    "schemas", "torch._C.FunctionSchema", probe=lambda: schema_of(torch.ops.aten.add_.Tensor).written == ("self",)
+)
 
 
 def count_results(op: Any) -> int:

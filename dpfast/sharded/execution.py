@@ -19,8 +19,8 @@ from ..links.transfer import gather_many
 from ..rules import Cut, Layout, MixesRows, Pool, require
 from ..rules.layout import axes_of
 from ..thresholds import ALWAYS_SENT_BYTES
+from .checkpoints import recomputed_first
 from .geometry import Placement, StridedView, locate_blocks, resized
-from .safety import recomputed_first
 from .store import Origin
 from .tensor import ShardedTensor, assemble, layout_of, placement, spread, unwrap
 

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from .. import _torch, forks, tree
 from ..lanes.randomness import separate_streams
+from ..links import streams
 from ..rules import Cut, MixesRows
 from .execution import Site, site_of
 from .geometry import Placement
-from .safety import interruptible
 from .tensor import plain
 
 _MOST_REMEMBERED = 1024
@@ -29,7 +29,7 @@ _remembering = forks.lock()
 
 
 @_torch.never_compiled
-@interruptible
+@streams.recovering
 def map_shards(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, run on each shard of the first sharded argument. With none, it is simply called.
 

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..links import streams
 from ..rules import MixesRows, require
 from .execution import Operation
 from .geometry import Placement
 from .operators import caller, dispatch, record, replace_sharded, sharded_in
 from .overrides import FUNCTIONS
-from .safety import interruptible
 from .store import NO_SHARDS, Origin
 from .tensor import ShardedTensor, assemble, fill, layout_of, placement, spread, stand_in, view_of
 
@@ -48,7 +48,7 @@ _BASIC_INDICES = {int, slice, type(None), type(...)}
 
 def _out_of_place(names: str) -> dict[Any, Any]:
     """The view for each spelling of these in-place view ops."""
-    found = {}
+    found: dict[Any, Any] = {}
     for name in names.split():
         written = getattr(torch.ops.aten, f"{name}_")
         operators = written, *(getattr(written, overload) for overload in written.overloads())
@@ -69,7 +69,7 @@ def function(_: type, func: Any, classes: Sequence[type], args: Any = (), kwargs
     return (_engine if func in _ENGINE else _function)(func, classes, args, kwargs)
 
 
-@interruptible
+@streams.recovering
 def _engine(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for seed in sharded_in([kwargs.get(name) for name in ("gradient", "grad_tensors", "grad_outputs")], {}):
         with seed._store.lock, _torch.no_subclass_function(), _torch.like_inference(seed), _torch.no_dispatch():
@@ -79,7 +79,7 @@ def _engine(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs: d
 
 
 @_torch.never_compiled
-@interruptible
+@streams.recovering
 def _function(func: Any, classes: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op = _name(func)
     if func in _OWN_METHODS:
@@ -169,13 +169,13 @@ def _reshape_in_place(operation: Operation) -> Tensor:
     """
     func, args, kwargs, op, _ = operation
     require(args and isinstance(args[0], ShardedTensor))
-    tensor = args[0]
-    detaches, base = op.startswith("detach"), _torch.base_of(tensor)
+    tensor: Any = args[0]
+    detaches, base, viewed = op.startswith("detach"), _torch.base_of(tensor), tensor._viewed
     # A new view would be no leaf, and transforms and Functions hold on to the tensor itself.
     leaf = tensor.is_leaf and tensor.requires_grad and (base is tensor or not base.requires_grad) and not detaches
     if leaf or _torch.in_transform() or _torch.in_function_forward():
         # So torch must change this very tensor, which is safe unless autograd has views to repeat.
-        require(base is not tensor or (tensor._viewed and _torch.is_held(tensor)))
+        require(base is not tensor or (viewed and _torch.is_held(tensor)))
         require(not torch.is_grad_enabled() if leaf else tensor.grad_fn is not None and not detaches)
         what = "is a leaf requiring a gradient" if leaf else "was passed to an autograd Function or a transform"
         raise RuntimeError(
@@ -184,7 +184,7 @@ def _reshape_in_place(operation: Operation) -> Tensor:
         )
     if base is tensor:
         require(not detaches)
-        require(not tensor.retains_grad or tensor._viewed)
+        require(not tensor.retains_grad or viewed)
     if tensor.retains_grad:
         raise RuntimeError(
             f"{op} cannot change a dpfast.ShardedTensor that retains its gradient and is a view or has one. "

@@ -17,8 +17,8 @@ from torch.autograd.forward_ad import unpack_dual
 from .. import _torch
 from ..links import Route, streams
 from ..links.transfer import Split, gather_many, scatter_many
+from .checkpoints import open_gate, save_gate
 from .geometry import Placement, StridedView, dense, resized
-from .safety import interruptible, open_gate, save_gate
 from .store import NO_SHARDS, Origin, Store, compact, conformed, conforms, gathered_order, regrouped
 
 _real_dict = vars(Tensor)["__dict__"]
@@ -175,7 +175,7 @@ def plain(tensor: Tensor, op: str = "full") -> Tensor:
     return _plain(tensor, op) if isinstance(tensor, ShardedTensor) else tensor
 
 
-@interruptible
+@streams.recovering
 def _plain(tensor: ShardedTensor, op: str) -> Tensor:
     with _torch.no_subclass_function():
         values = None if tensor._filled else tensor._store.copy(layout_of(tensor), op)
@@ -191,7 +191,7 @@ def settle(tensor: Tensor) -> bool:
     return True
 
 
-@interruptible
+@streams.recovering
 def alias(tensor: ShardedTensor, op: str) -> Tensor:
     """A plain view of a tensor, after joining it."""
     with _torch.no_subclass_function():
@@ -200,7 +200,7 @@ def alias(tensor: ShardedTensor, op: str) -> Tensor:
             return torch.ops.aten.alias.default(tensor)
 
 
-@interruptible
+@streams.recovering
 def lasting_alias(tensor: ShardedTensor, op: str) -> Tensor:
     """An `alias` for the user to keep. We cannot see a `t_` on it, so autograd must follow it as a plain tensor's."""
     with _torch.no_subclass_function():

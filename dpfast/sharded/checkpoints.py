@@ -1,6 +1,4 @@
-"""An op on the shards spans devices, as no plain op does. Ctrl-C and `torch.utils.checkpoint` must not notice.
-
-The op switches devices, streams and modes, which an interrupt would leave switched.
+"""Ops on the shards inside `torch.utils.checkpoint`.
 
 A checkpoint recomputes when its first tensor is unpacked, with no lock. The shards' nodes run on a thread for each
 device and would race to do it, so a node that comes before them all, the gate, unpacks first.
@@ -8,36 +6,14 @@ device and would race to do it, so a node that comes before them all, the gate, 
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _torch
 from ..links import streams
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def interruptible(function: _F) -> _F:
-    """After a KeyboardInterrupt in `function`, the caller has its own device, streams and grad mode again."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-        own, grad = list(map(_torch.current_stream, range(count))), torch.is_grad_enabled()
-        device = _torch.current_device() if count else -1
-        try:
-            return function(*args, **kwargs)
-        except KeyboardInterrupt:
-            torch.set_grad_enabled(grad)
-            if count:  # a GPU that has no memory in use took no part, and must not get a context now
-                streams.recover([stream for stream in own if torch.cuda.memory_reserved(stream.device)], device)
-            raise
-
-    return call  # type: ignore[return-value]
 
 
 def save_gate(ctx: Any) -> None:

@@ -38,7 +38,7 @@ class Pool(enum.Enum):
 Place = Cut | int | None  # a bare axis has the lead's `outer`
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Layout:
     """How one call of an op runs shard by shard. It holds no tensor but `numbers`.
 
@@ -105,7 +105,7 @@ class Call(NamedTuple):
 
     def layout(
         self,
-        places: Mapping[str, Place] | Iterable[Place],
+        places: dict[str, Any] | Iterable[Place],
         *results: Cut | Pool | int,
         scaled: Iterable[tuple[str, int | None]] = (),
         **details: Any,
@@ -116,11 +116,11 @@ class Call(NamedTuple):
             places: One for each operand, or those of the operands that have rows, by name.
             scaled: It may also name arguments that this op lacks, or that are None.
         """
-        if isinstance(places, Mapping):
+        if isinstance(places, dict):
             places = [places.get(name) for name, _ in self.operands]
         cuts = [self._cut(tensor, place) for place, (_, tensor) in zip(places, self.operands, strict=True)]
         found = tuple([Cut(result, self.outer) if isinstance(result, int) else result for result in results])
-        return Layout(cuts, found, tuple(entry for entry in scaled if self.args.get(entry[0]) is not None), **details)
+        return Layout(cuts, found, tuple([entry for entry in scaled if self.args.get(entry[0]) is not None]), **details)
 
     def all_on(self, axis: int, *results: Cut | Pool | int, **details: Any) -> Layout:
         """All operands have as many entries as the lead on this axis, which holds their rows."""

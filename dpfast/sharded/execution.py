@@ -8,7 +8,7 @@ Whatever cannot be done here raises `MixesRows`, and the operator then joins.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,8 @@ from .tensor import ShardedTensor, assemble, layout_of, placement, spread, unwra
 aten = torch.ops.aten
 
 _EXTREMES = {Pool.MAX: torch.amax, Pool.MIN: torch.amin}
+_MOST_LAYOUTS = 1024
+_layouts: dict[Hashable, Layout] = {}
 
 
 class Level(enum.Enum):
@@ -87,15 +89,17 @@ class Site(NamedTuple):
 
     def stack(self, parts: Sequence[Tensor]) -> Tensor:
         """Small results of the shards, along a new first axis on the output device."""
-        (stack,) = gather_many([[part.unsqueeze(0) for part in parts]], [0], self.origin.device, self.origin.route)
-        return recomputed_first(stack, self.where.devices)
+        shape = parts[0].shape
+        rows = parts if shape else [part.unsqueeze(0) for part in parts]
+        (stack,) = gather_many([rows], [0], self.origin.device, self.origin.route)
+        return recomputed_first(stack.unflatten(0, (len(parts), shape[0])) if shape else stack, self.where.devices)
 
     def total(self, parts: Sequence[Tensor], pool: Pool = Pool.SUM) -> Tensor:
         """The sum of the shards' sums, or the mean of their means."""
         dtype, sizes = parts[0].dtype, self.where.sizes
-        if pool is Pool.SUM:
-            return self.stack(parts).sum(0, dtype=wide(dtype)).to(dtype)
         wider = wide(dtype)
+        if pool is Pool.SUM or len(set(sizes)) == 1:
+            return (torch.sum if pool is Pool.SUM else torch.mean)(self.stack(parts), 0, dtype=wider).to(dtype)
         weighted = [part.to(wider) * size for part, size in zip(parts, sizes, strict=True)]
         return (self.stack(weighted).sum(0) / sum(sizes)).to(dtype)
 
@@ -146,11 +150,33 @@ def site_of_rows(tensor: Tensor, name: str) -> Site | None:
 def lay_out(op: Any, named: Mapping[str, Any], leads: Iterable[Tensor], name: str) -> tuple[Site, Layout, Any]:
     """Ask the table with the rows of each of `leads` in turn. Also returns the one that it has taken."""
     for lead in leads:
-        if site := site_of_rows(lead, name):
-            cuts = {id(lead): site.cut}
-            if layout := rules.find(op, named, lambda own: cuts.get(id(own)), sum(site.where.sizes)):  # noqa: B023
-                return site, layout, lead
+        if (site := site_of_rows(lead, name)) and (layout := _find(op, named, lead, site.cut, sum(site.where.sizes))):
+            return site, layout, lead
     raise MixesRows
+
+
+def _find(op: Any, named: Mapping[str, Any], lead: Tensor, cut: Cut, rows: int) -> Layout | None:
+    """The table's answer is remembered, since a loop asks the same at each step."""
+    key = op, cut, rows, _described(named.values(), lead)
+    if (layout := _layouts.get(key)) is None:
+        layout = rules.find(op, named, lambda own: cut if own is lead else None, rows)
+        if len(_layouts) >= _MOST_LAYOUTS:
+            _layouts.clear()
+        if layout is not None and layout.numbers is None:
+            _layouts[key] = layout
+    return layout
+
+
+def _described(values: Iterable[Any], lead: Tensor) -> Hashable:
+    """All that a rule can see of some arguments."""
+    found: list[Hashable] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            require(_torch.is_strided(value))
+            found.append((value.shape, value.stride(), value.dtype, value is lead))
+        else:
+            found.append(_described(value, lead) if isinstance(value, (list, tuple)) else value)
+    return tuple(found)
 
 
 def run(operation: Operation) -> Any:

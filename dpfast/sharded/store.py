@@ -224,7 +224,7 @@ def gathered_order(pieces: Sequence[Tensor]) -> Sequence[int]:
 
 
 def conforms(shard: Tensor, order: Sequence[int]) -> bool:
-    return shard.permute(tuple(order)).is_contiguous()
+    return (shard if list(order) == sorted(order) else shard.permute(tuple(order))).is_contiguous()
 
 
 def conformed(shard: Tensor, order: Sequence[int]) -> Tensor:

@@ -74,6 +74,7 @@ def test_a_batch_with_every_label_ignored_gives_nan_and_no_gradient():
 def test_elementwise_losses(loss, reduction):
     criterion, x, y = loss(reduction=reduction), positive(8, 3, grad=True), positive(8, 3, grad=True)
     assert compare(criterion, x, y) == []
+    assert compare(criterion, x, y, sizes=(2, 2, 2, 2)) == []
     assert compare(lambda x, y: criterion(y, x), x, y) == []
     assert compare(lambda x, y: criterion(x, shard(y) if sharded.placement(x) else y), x, y) == []
 

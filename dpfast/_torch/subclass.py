@@ -16,8 +16,6 @@ from torch import Tensor
 from .. import forks
 from .autograd import backward_id, inference_mode
 from .fallback import Feature
-from .operators import *  # noqa: F403
-from .operators import __all__ as _others
 from .operators import cached_for_aten, decompose, is_composite, written_arguments
 
 __all__ = [
@@ -25,7 +23,6 @@ __all__ = [
     "is_view", "l1_loss_weight", "like_inference", "no_dispatch", "no_subclass_function", "no_transforms", "redispatch",
     "strided_alias", "subclassing", "watch_data_assignment",
 ]  # fmt: skip
-__all__ += _others  # noqa: PLE0605
 
 _T = TypeVar("_T", bound=Tensor)
 _R = TypeVar("_R")

@@ -31,8 +31,8 @@ _MOST_LAYOUTS = 1024
 _layouts: dict[Hashable, Layout] = {}
 
 
-class Level(enum.Enum):
-    """How an operator has arrived."""
+class Stage(enum.Enum):
+    """Where on its way through torch an operator has been seen."""
 
     CALLED = "above autograd, from a torch function"
     STEP = "above autograd, as one of the steps of a composite operator"
@@ -46,7 +46,7 @@ class Operation(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
     name: str
-    level: Level = Level.CALLED
+    stage: Stage = Stage.CALLED
 
 
 class Site(NamedTuple):
@@ -180,17 +180,17 @@ def _described(values: Iterable[Any], lead: Tensor) -> Hashable:
 
 
 def run(operation: Operation) -> Any:
-    op, args, kwargs, name, level = operation
+    op, args, kwargs, name, stage = operation
     named = rules.bind(op, args, kwargs)
     operands, written = rules.operands(named), rules.written(op)
     tensors = [tensor for _, tensor in operands]
-    require((not written or (written == ("self",) and level is Level.BELOW)) and _gives_one_devices_result(op, named))
+    require((not written or (written == ("self",) and stage is Stage.BELOW)) and _gives_one_devices_result(op, named))
     largest = sorted(tensors, key=Tensor.numel, reverse=True)
     site, layout, lead = lay_out(op, named, tensors[:1] if written else largest, name)
     require(layout.is_exact and _can_run_at(site, op, named))
     # What a shard keeps for its own backward is dropped, so only a composite may have asked for it.
     places = layout.results[: _torch.count_results(op)]
-    require(Pool.OWN not in places or level is Level.STEP)
+    require(Pool.OWN not in places or stage is Stage.STEP)
     given = dict(zip(named, args, strict=False), **kwargs)
     pieces: Sequence[Sequence[Any]]
     if len(tensors) == 1 and site.cut.outer == 1 and not written:
@@ -218,7 +218,7 @@ def run(operation: Operation) -> Any:
         if isinstance(place, Cut):
             return site.assemble(parts, place, order if order and len(order) == first.ndim else None)
         if place is Pool.OWN:
-            require(level is Level.STEP or not first.numel())
+            require(stage is Stage.STEP or not first.numel())
             return None if first.numel() else first.new_empty(first.shape, device=site.origin.device)
         if place in _EXTREMES:
             axes = sorted(axes_of(named.get("dim"), lead.ndim))

@@ -18,7 +18,7 @@ from .. import _torch
 from ..links.transfer import gather_many
 from ..rules import MixesRows, require
 from . import execution
-from .execution import Level, Operation
+from .execution import Operation, Stage
 from .overrides import OPERATORS
 from .tensor import ShardedTensor, alias, fill, layout_of, placement, plain, twin, unwrap, view_of
 
@@ -49,7 +49,7 @@ def record(func: Any, args: Any, kwargs: Any, is_step: bool) -> Any:
     is_fused = kind == "composite" and func.namespace == "aten" and not func.is_view  # or it would be in steps by now
     if kind == "read" or is_fused or func in OPERATORS:
         try:
-            operation = Operation(func, args, kwargs, caller.op or "", Level.STEP if is_step else Level.CALLED)
+            operation = Operation(func, args, kwargs, caller.op or "", Stage.STEP if is_step else Stage.CALLED)
             return OPERATORS.get(func, execution.run)(operation)
         except MixesRows:
             pass
@@ -73,7 +73,7 @@ def dispatch(_: type, func: Any, classes: Sequence[type], args: Any = (), kwargs
             return _view(func, args, kwargs, ours, op)
         if kind in ("read", "write"):
             with contextlib.suppress(MixesRows), torch.no_grad():
-                return OPERATORS.get(func, execution.run)(Operation(func, args, kwargs, op, Level.BELOW))
+                return OPERATORS.get(func, execution.run)(Operation(func, args, kwargs, op, Stage.BELOW))
         if func.overloadpacket in _VALUE_FREE or func in _RESHAPES:
             with _torch.no_dispatch():
                 return func(*args, **kwargs)

@@ -25,7 +25,7 @@ from ..plan import apportion
 from ..rules import Cut, MixesRows, Pool, require
 from ..rules.layout import axes_of, axis_of
 from . import means
-from .execution import Level, Operation, Site, device_asked, lay_out, memory_order, run, site_of, site_of_rows, wide
+from .execution import Operation, Site, Stage, device_asked, lay_out, memory_order, run, site_of, site_of_rows, wide
 from .geometry import Placement, bounds, dense, resized
 from .store import gathered_order
 from .tensor import layout_of, placement, unwrap
@@ -66,7 +66,7 @@ def _cat(operation: Operation) -> Tensor:
     ]
     groups = [list(group) for _, group in itertools.groupby(pieces, operator.attrgetter("device"))]
     shards = [group[0] if len(group) == 1 else torch.cat(group, dim) for group in groups]
-    if operation.level is not Level.BELOW:  # the gradients of the user's slices of it are to be cut like it
+    if operation.stage is not Stage.BELOW:  # the gradients of the user's slices of it are to be cut like it
         cut = Placement(dim, tuple(shard.shape[dim] for shard in shards), tuple(shard.device for shard in shards))
         site = site._replace(origin=site.origin._replace(placement=cut))
     return site.assemble(shards, site.cut, gathered_order(tensors))
@@ -179,7 +179,7 @@ def _copy(operation: Operation) -> Tensor:
     if (device := device_asked(options, source.device)) == source.device:
         return run(operation)
     site, dtype = _found(site_of([source], operation.name)), options.get("dtype") or source.dtype
-    require(device.type in ("cpu", "cuda") and operation.level is Level.BELOW)
+    require(device.type in ("cpu", "cuda") and operation.stage is Stage.BELOW)
     layout = dense(source.shape, memory_order(source, options.get("memory_format")))
     result = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=device)
     shards = [shard.to(dtype) for shard in unwrap(source)]
@@ -189,20 +189,20 @@ def _copy(operation: Operation) -> Tensor:
 
 def _new(operation: Operation) -> Tensor:
     """A composite fills it with its rows. The user's may be as long as those by chance, and is to be plain."""
-    require(operation.level is Level.STEP)
+    require(operation.stage is Stage.STEP)
     return run(operation)
 
 
 def _conjugate(operation: Operation) -> Tensor:
     """The view would need a join, and a composite can do with a copy."""
-    require(operation.level is Level.STEP)
+    require(operation.stage is Stage.STEP)
     return run(operation._replace(op=aten._conj_physical.default))
 
 
 def _frames(operation: Operation) -> Tensor:
     """Those of `stft` overlap, and autograd would add up their gradients in a plain tensor. It can do with a copy."""
     source, *others = operation.args
-    require(operation.level is Level.STEP and not operation.name.endswith("_") and source.is_contiguous())
+    require(operation.stage is Stage.STEP and not operation.name.endswith("_") and source.is_contiguous())
     return run(operation._replace(args=(source.clone(memory_format=torch.contiguous_format), *others)))
 
 

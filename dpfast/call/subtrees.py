@@ -42,6 +42,7 @@ from .history import CallRecord
 from .replicated import Replicated
 from .request import Request
 
+_CONTAINERS = (tree.Kind.SEQUENCE, tree.Kind.MAPPING, tree.Kind.RECORD)
 _OUTPUT = tree.Path("output")
 
 
@@ -99,7 +100,7 @@ class CleanSubtrees:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
-        """The output, or a `Inline`."""
+        """The output, or `Inline`."""
         options = _default_options(outer.options.devices, outer.options.peer_access)
         if (arguments := _arguments(args, kwargs, options, outer.plan.rows, host.engine)) is None:
             return Inline(False)
@@ -114,7 +115,7 @@ class CleanSubtrees:
         if snapshot.special or snapshot.compiled:
             return Inline(True)
         cut = dataclasses.replace(outer.plan, shards=outer.plan.lanes)
-        is_exact = host.engine.norms.may_pool
+        is_exact = host.engine.norms.may_pool  # so the watch stops at BatchNorm, as it does for a turned call
         request = Request(snapshot, "forward", options, arguments, Modes(options.devices), cut, None, is_exact)
         orders = (_order(leaf.value) for leaf in arguments.leaves)
         proof = known.proofs.find((is_exact, *orders), snapshot, arguments, cut, request.modes)
@@ -147,6 +148,8 @@ def _arguments(
         arguments = Arguments(args, kwargs, Signature(), options)
     except (ValueError, TypeError):
         return None
+    if not all(_has_plain_containers(opened) for _, opened in arguments.opened):
+        return None
     for leaf in arguments.leaves:
         value = leaf.value
         if type(value) not in (Spread, Tensor, nn.Parameter) or vars(value) or value.device != options.home:
@@ -159,12 +162,17 @@ def _arguments(
             leaf.per_row, rest = divmod(leaf.size, rows)
             if rest or not value.numel():
                 return None
-        elif not _torch.is_strided(value):
+        elif not _torch.is_strided(value) or engine.copies.is_lent(value):  # a weight would be sent a second time
             return None
         elif leaf.size != rows:  # either is only a first try, which the watch then proves or stops
             leaf.delivery = Delivery.WHOLE
     has_rows = any(is_spread(leaf.value) for leaf in arguments.leaves)
-    return arguments if has_rows and not (arguments.caches or numbers_of(arguments)[1]) else None
+    return arguments if has_rows and not numbers_of(arguments)[1] else None
+
+
+def _has_plain_containers(opened: Any) -> bool:
+    """A key-value cache, a distribution and a registered class are each cut and joined in a way of their own."""
+    return all(node.kind in _CONTAINERS for node in tree.nodes(opened))
 
 
 def _order(tensor: Tensor) -> Hashable:
@@ -199,9 +207,13 @@ class _InPlace(Replicated):
         self._given: list[tuple[Tensor, Hashable]] = []  # the first lane's arguments, and how they were
 
     def _try(self, request: Request, guard: Guard, record: CallRecord) -> Any:
-        snapshot, copies, written = request.snapshot, self._engine.copies, guard.proof.written  # type: ignore[union-attr]
+        assert guard.proof is not None
+        snapshot, copies, written = request.snapshot, self._engine.copies, guard.proof.written
         try:
             output = super()._try(request, guard, record)
+        except BaseException:
+            guard.proof.settled.clear()  # the output has not been checked yet
+            raise
         finally:
             if (loan := self._lent.loan) and written:  # each lane has written to its own
                 copies.forget_storages(loan.storages[snapshot.bounds.parameters :])
@@ -252,6 +264,8 @@ class _InPlace(Replicated):
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values()
         if any(_state(tensor) != before for tensor, before in self._given):
             raise Stop("forward changes an argument")
+        if not _has_plain_containers(result.output):
+            raise Stop("an output is more than a container")
         if any(vars(own) or not _torch.is_strided(own) or _torch.is_lazy_value(own) for own in tensors):
             raise Stop("an output is more than its values")
         if any(own.requires_grad and (own.is_leaf or not torch.is_grad_enabled()) for own in tensors):

@@ -109,7 +109,7 @@ class Unreplicated:
         with route.during_call():
             with record.phase("weights"), torch.set_grad_enabled(request.modes.grad and choices is not None):
                 # A group of gradients is packed in C++ only if all of them come, so those of inline ops stay out.
-                prepare = functools.partial(self._weights.prepare, attached=choices and choices.attached)
+                prepare = functools.partial(self._weights.prepare, attached=choices.attached if choices else None)
                 weights = prepare(snapshot, lanes, route, record.gradients_arrived) if lanes else []
             watches = [Stopwatch(lane) for lane in plan.lanes]
             with record.phase("forward"), request.modes.around_lanes(), contextlib.ExitStack() as stack:

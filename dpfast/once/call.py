@@ -8,13 +8,14 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch, plan, rules, tree
+from .._torch.calls import call_without_modes
 from ..inputs import Arguments, Delivery, Given, Leaf, on_device, scatter_leaves
 from ..links import Route, streams
 from ..options import Options
@@ -147,7 +148,6 @@ class _Modes:
         self._base: Any = None
         self._mode: Any = None
         self._stacks: tuple[list[Any], list[Any]] = [], []
-        self._pushed: Generator[None] | None = None
 
     def run(self, function: Callable[..., Any], given: Given) -> Any:
         if self._engine is None and self._journal is None:
@@ -156,32 +156,23 @@ class _Modes:
         self._base, self._mode = sys._getframe(), _torch.operator_mode(self._operator)
         self._stacks = [_torch.FunctionMode(self._function)], [self._mode]
         try:
-            self._push()
-            return function(*given.args, **given.kwargs)
+            with _torch.pushed_modes(*self._stacks):
+                return function(*given.args, **given.kwargs)
         finally:
-            self._pop()
             self._base = self._mode = None
             self._stacks = [], []
-
-    def _push(self) -> None:
-        self._pushed = _pushing(*self._stacks)
-        next(self._pushed)
-
-    def _pop(self) -> None:
-        if self._pushed is not None:
-            self._pushed.close()
 
     @contextlib.contextmanager
     def offering(self, host: Host) -> Iterator[None]:
         """Around `run`: its clean subtrees run on replicas, under neither mode."""
         call, choices, engine = self._call, self._call.choices, host.engine
         assert choices is not None
-
-        with Subtrees(choices, call.snapshot, self._may_offer, functools.partial(self._offer, host)).offering():
+        offer = functools.partial(call_without_modes, call.offer, host)
+        with Subtrees(choices, call.snapshot, self._may_offer, offer).offering():
             yield
         engine.copies.update_saved()
         choices.is_on &= bool(host.steps)
-        choices.attached = engine.copies.asked.union(choices.attached or ())
+        choices.attached = engine.copies.attached.union(choices.attached or ())
         call.has_recurred = call.has_recurred or any(_is_among(call.cause, steps) for steps in host.steps)
 
     def _may_offer(self) -> bool:
@@ -193,14 +184,6 @@ class _Modes:
             return False
         has_streams = streams.current([engine.lanes.home, *engine.lanes.devices]) == engine.streams
         return has_streams and not (_torch.in_transform() or _torch.is_recording())
-
-    def _offer(self, host: Host, *offered: Any) -> Any:
-        try:
-            self._pop()
-            return self._call.offer(host, *offered)
-        finally:
-            self._pop()  # Ctrl-C may have come before the first
-            self._push()
 
     def _function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call = self._call
@@ -260,12 +243,6 @@ class _Modes:
             if losses.has_any:
                 losses.follow(op, named, result)
             return result
-
-
-def _pushing(functions: list[Any], operators: list[Any]) -> Generator[None]:
-    """Closing it is safe at any point, and more than once."""
-    with _torch.pushed_modes(functions, operators):
-        yield
 
 
 def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.AbstractContextManager[Sequence[Method]]:

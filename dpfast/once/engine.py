@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _torch, rules
 from ..lanes.randomness import separate_streams
 from ..links import Route, streams
 from ..rules import Cut, Pool
@@ -18,7 +18,7 @@ from .exchange import Copies, Sums, pooled, sent
 from .outputs import Losses
 from .rewrites import REWRITES, Norms
 from .spread import Lanes, Spread, blocks, dense_like, form_of, is_spread, laid_out
-from .steps import Step, filled, frozen
+from .steps import Step, frozen
 
 aten = torch.ops.aten
 _MAX_LANES = 64  # ways to cut a batch whose steps are kept
@@ -73,7 +73,7 @@ class Engine:
                 self.copies.clear()
                 return self._run(op, args, kwargs, False)
             if backward != self._backward:
-                self._begin_backward(backward)
+                self.note_backward()
             if not self._has_own_streams:
                 return self._in_backward(op, args, kwargs)
             # Autograd restores only the first device's stream, which it may have switched for good reason.
@@ -90,8 +90,10 @@ class Engine:
         """Whether a result may be each lane's own. A hook that offloads saved tensors would bring back one for all."""
         return self.losses is None or _torch.saved_tensor_hooks() is None or _torch.is_checkpointing()
 
-    def _begin_backward(self, backward: int) -> None:
-        """A reentrant checkpoint's pass lies within another, and its end is not that of the weights' use."""
+    def note_backward(self) -> None:
+        """The lanes' weights are let go as the pass ends, unless it lies within another or within forward."""
+        if (backward := _torch.backward_id()) in (-1, self._backward) or self.losses is not None:
+            return
         is_outermost, self._backward = self._backward == -1, backward
 
         def end() -> None:
@@ -143,7 +145,7 @@ class Engine:
         for at in step.intact:
             if tensors[at].family.whole is not None:
                 return False
-        return step.numbers is None or _counts_up(tensors[step.numbers], step.counts_by)
+        return step.numbers is None or rules.counts_up(tensors[step.numbers], step.counts_by)
 
     def _beside_shards(self, step: Step, tensors: list[Any], waits: bool) -> Any:
         parts: list[Sequence[Any]] = []
@@ -249,8 +251,8 @@ class Engine:
         for at in (*step.writes, *step.hidden):
             self.copies.forget(plain[at])
         given = iter(plain)
-        own = filled(args, given)
-        result = op(*own, **dict(zip(kwargs, filled(kwargs.values(), given), strict=True)))
+        own = rules.filled(args, given)
+        result = op(*own, **dict(zip(kwargs, rules.filled(kwargs.values(), given), strict=True)))
         for at in step.writes:
             if is_spread(tensors[at]) and (reshapes or tensors[at].shape != plain[at].shape):  # an `out` may be resized
                 tensors[at].rebind(plain[at])
@@ -279,7 +281,3 @@ def _mapped(result: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(result, (list, tuple)):
         return type(result)(_mapped(own, function) for own in result)
     return function(result) if isinstance(result, Tensor) else result
-
-
-def _counts_up(index: Tensor, by: int) -> bool:
-    return index.flatten().tolist() == list(range(0, by * index.numel(), by))

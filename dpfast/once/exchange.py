@@ -21,6 +21,7 @@ from .. import _torch, kernels
 from ..links import Route, move, place
 from ..links.transfer import Split, materialized, scatter_many
 from ..rules import Pool
+from ..sharded.store import compact
 from ..thresholds import ONE_BY_ONE_BYTES, POOL_BUCKET_BYTES
 from .spread import Family, Lanes, Spread
 
@@ -44,7 +45,7 @@ class Copies:
         self._devices, self._route = devices, route
         self._sent: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self._saved: list[tuple[Loan, Collection[int]]] = []
-        self.asked: set[int] = set()  # the places of the lent tensors that `for_autograd` has been asked for
+        self.attached: set[int] = set()  # the places of the lent tensors that autograd on the lanes has used
         self.lend([], [], True)
 
     def lend(self, tensors: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]], are_plain: bool) -> None:
@@ -80,7 +81,6 @@ class Copies:
         now, then = _stamps(tensors, storages), list(map(self._stamps.__getitem__, places))
         lanes = [list(map(lane.__getitem__, places)) for lane in self._lanes]
         if torch.is_grad_enabled():
-            self.asked.update(places)
             now = list(zip(now, map(_needs_grad, tensors), strict=True))
             then = list(zip(then, map(_needs_grad, lanes[-1]), strict=True))
         if now != then or not self._lent.issuperset(storages):
@@ -133,6 +133,7 @@ class Copies:
     def note_saved(self, loan: Loan, ignored: Collection[int]) -> None:
         """Autograd may have saved these copies. `ignored` has the ids of the tensors that no backward reads."""
         self._saved.append((loan, ignored))
+        self.attached.update(map(self._places.__getitem__, self._places.keys() & map(id, loan.tensors)))
 
     def update_saved(self) -> None:
         """As forward ends. On one device, backward sees what has been written to a saved tensor through `.data`."""
@@ -196,18 +197,12 @@ def _views(view: Tensor, base: _Base, copies: Sequence[Tensor | None]) -> list[T
 def sent(tensors: Sequence[Tensor], devices: Sequence[torch.device], route: Route) -> list[Tensor]:
     """Each tensor on its device. An expanded one, such as the gradient of a sum, travels small."""
     away = [at for at, tensor in enumerate(tensors) if tensor.device != devices[at]]
-    arrived = move([_compact(tensors[at]) for at in away], [devices[at] for at in away], route) if away else []
+    with torch.no_grad():
+        arrived = move([compact(tensors[at]) for at in away], [devices[at] for at in away], route) if away else []
     results = list(tensors)
     for at, tensor in zip(away, arrived, strict=True):
         results[at] = tensor if tensor.shape == tensors[at].shape else tensor.expand(tensors[at].shape)
     return results
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    if 0 not in tensor.stride():
-        return tensor
-    shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return tensor.as_strided(shape, tensor.stride())
 
 
 def _version(tensor: Tensor) -> int:

@@ -14,14 +14,8 @@ from torch import Tensor
 from .. import _torch
 from ..links import Route, move, streams
 from ..rules import Cut, Pool
-
-
-class Strides(NamedTuple):
-    """Where a tensor's elements would lie on one device."""
-
-    shape: Sequence[int]
-    strides: Sequence[int]
-    offset: int = 0
+from ..sharded.geometry import StridedView, dense
+from ..sharded.store import conformed, conforms
 
 
 class Lanes(NamedTuple):
@@ -39,7 +33,7 @@ class Lanes(NamedTuple):
 class Form:
     """All that is known of a spread tensor but its values. `form_of` makes each one once, so it hashes quickly."""
 
-    layout: Strides
+    layout: StridedView
     dtype: torch.dtype
     device: torch.device
     lanes: Lanes
@@ -64,6 +58,8 @@ class Dispatcher(Protocol):
     def parts(self, tensor: Tensor, cut: Cut | None, op: str) -> Sequence[Tensor]: ...
 
     def take_sums(self) -> None: ...
+
+    def note_backward(self) -> None: ...
 
 
 class Family:
@@ -128,7 +124,7 @@ class Spread(Tensor):
         if self.family.whole is not None or self.form.place is Pool.SUM:
             return self.joined(op)
         strides = torch.empty_like(torch.empty_strided(self.shape, self.stride(), device="meta")).stride()
-        return _collect(self.run, self.parts, self.form, Strides(self.shape, strides), op)
+        return _collect(self.run, self.parts, self.form, StridedView(self.shape, strides), op)
 
     def joined(self, op: str | None) -> Tensor:
         """A plain view of the family's memory on one device, which from now on is all that it has."""
@@ -193,7 +189,7 @@ class Spread(Tensor):
         if is_spread(other):
             self.run, self.parts, self.form, self.family = other.run, other.parts, other.form, other.family
         else:
-            layout = Strides(other.shape, other.stride(), int(other.storage_offset()))
+            layout = StridedView(other.shape, other.stride(), int(other.storage_offset()))
             self.parts, self.form = (), form_of(layout, self.dtype, self.device, self.form.lanes, None)
             self.family = Family((), self.form)
             self.family.whole = other
@@ -223,7 +219,7 @@ def blocks(tensor: Tensor, cut: Cut, sizes: Sequence[int]) -> Sequence[Tensor]:
     return tensor.unflatten(cut.axis, (cut.outer, -1)).split([each * size for size in sizes], cut.axis + 1)
 
 
-def _collect(run: Dispatcher, parts: Sequence[Tensor], form: Form, layout: Strides, op: str | None) -> Tensor:
+def _collect(run: Dispatcher, parts: Sequence[Tensor], form: Form, layout: StridedView, op: str | None) -> Tensor:
     cut = form.place
     if type(cut) is not Cut and parts[0].numel():
         raise RuntimeError(f"{op or 'A copy'} needs one tensor where each lane has its own, as BatchNorm's statistics.")
@@ -237,7 +233,7 @@ def _collect(run: Dispatcher, parts: Sequence[Tensor], form: Form, layout: Strid
     return whole
 
 
-def dense_like(parts: Sequence[Tensor], cut: Cut | None, sizes: Sequence[int]) -> tuple[Strides, list[int]]:
+def dense_like(parts: Sequence[Tensor], cut: Cut | None, sizes: Sequence[int]) -> tuple[StridedView, list[int]]:
     """The layout of the whole, with its axes in the order that the largest part has them in memory; and that order."""
     at = max(range(len(parts)), key=sizes.__getitem__) if cut else 0
     shape, part = list(parts[at].shape), parts[at]
@@ -246,19 +242,13 @@ def dense_like(parts: Sequence[Tensor], cut: Cut | None, sizes: Sequence[int]) -
     order = list(range(part.ndim) if part.is_contiguous() else part.dim_order())
     if cut is not None and part.shape[cut.axis] == 1 and not part.is_contiguous() and cut.axis == 0:
         order = [0, *(axis for axis in order if axis)]
-    return _dense(tuple(shape), tuple(order)), order
-
-
-@functools.lru_cache(4096)
-def _dense(shape: tuple[int, ...], order: tuple[int, ...]) -> Strides:
-    return Strides(shape, torch.empty_permuted(shape, order, device="meta").stride())
+    return dense(shape, order), order
 
 
 def laid_out(part: Tensor, order: list[int]) -> Tensor:
     """A view must be as legal for each part as for the whole."""
-    if (part if order == sorted(order) else part.permute(order)).is_contiguous():
-        return part
-    return torch.empty_permuted(part.shape, order, dtype=part.dtype, device=part.device).copy_(part)
+    is_usual = part.is_contiguous() and order == sorted(order)
+    return part if is_usual or conforms(part, order) else conformed(part, order)
 
 
 class _Gather(torch.autograd.Function):
@@ -287,6 +277,7 @@ class Wrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
+        ctx.run.note_backward()  # between subtrees, a pass may have no op of the call's own
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         with streams.using(ctx.run.streams):  # the engine restores only one

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .. import _torch, rules
 from ..rules import Cut, Layout, Pool, filled
-from .spread import Form, Lanes, Spread, Strides, dense_like, form_of, is_spread
+from ..sharded.geometry import StridedView
+from .spread import Form, Lanes, Spread, dense_like, form_of, is_spread
 
 _HOLE = torch.empty(0, device="cpu")
 _UNSPREAD = ("_conj", "_neg_view")  # their results are flags on a tensor, which the whole would lack
@@ -91,7 +92,10 @@ class Step:
             for at, view in enumerate(views if self.gives_list else [views]):
                 if view.dtype != memory.dtype:
                     return
-                strides, place = Strides(view.shape, view.stride(), view.storage_offset()), layout.result(at, view.ndim)
+                strides, place = (
+                    StridedView(view.shape, view.stride(), view.storage_offset()),
+                    layout.result(at, view.ndim),
+                )
                 self.views.append(form_of(strides, view.dtype, forms[0].device, lanes, place, self.is_guess))
         self._lay_out(op, given, len(args), layout)
 

@@ -138,6 +138,11 @@ INLINE = {
         lambda own, h: (out := own.lin(h), out[:, 1:]),
         lambda net, h: [(out := net.child(h))[1].mul_(2), out[0]],
     ),
+    "it returns a distribution": (
+        lambda own, h: torch.distributions.Normal(own.lin(h), h.exp(), validate_args=False),
+        lambda net, h: net.child(h).entropy(),
+    ),
+    "it is given a weight": (lambda own, h, bias: own.lin(h) + bias, lambda net, h: net.child(h, net.lin.bias)),
     "it keeps rows": (keeping, lambda net, h: net.child(h)),
     "it writes a weight": (clamping, lambda net, h: net.child(h)),
     "it picks rows": (lambda own, h: own.lin(h[h[:, 0] > 0]), lambda net, h: net.child(h)),
@@ -365,6 +370,23 @@ def test_rows_stay_on_the_lanes_and_no_weight_is_sent_or_kept_twice(monkeypatch)
         figures.append((between_gpus(trace), torch.cuda.memory_allocated(1)))
         del model, optimizer
     assert all(new <= 1.02 * old for old, new in zip(*figures, strict=True)), figures
+
+
+@pytest.mark.virtual
+@pytest.mark.without_rules("cublas")
+def test_a_loss_that_is_kept_holds_no_weights_on_the_lanes(ran):
+    def forward(net, x):
+        net.mean.lerp_(x.mean(0), 0.5)
+        return net.child(x)
+
+    model = wrap(build(forward, child=nn.Linear(3, 4096), mean=table(3)))
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.01), []
+    for x in randn(4, 4, 3):
+        losses.append(model(x).sum())
+        losses[-1].backward()
+        optimizer.step()
+    assert torch.cuda.memory_allocated(1) < 1.5 * sum(weight.nbytes for weight in model.parameters())
+    assert ran == [2] * 4
 
 
 @pytest.mark.without_rules("cublas")

@@ -34,7 +34,7 @@ _Message = tuple[Callable[[], None] | None, forks.Event] | None
 _Inbox = queue.SimpleQueue[_Message]
 
 
-class Pool:
+class ThreadPool:
     """The threads. Each keeps to one device, where torch gives it cuBLAS and cuDNN handles and plans of its own."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Pool:
         self._idle: dict[torch.device, list[_Inbox]] = collections.defaultdict(list)
         self._threads: list[tuple[threading.Thread, _Inbox]] = []
         weakref.finalize(self, _stop, self._threads)  # also at exit: a daemon thread inside an op would abort
-        forks.in_child(self, Pool._forget_threads)
+        forks.in_child(self, ThreadPool._forget_threads)
 
     def start(self, device: torch.device, task: Callable[[], None], done: forks.Event) -> None:
         """Run `task`, which must not raise, on an idle thread or a new one. So no task ever waits behind another."""
@@ -102,13 +102,13 @@ def _stop(threads: list[tuple[threading.Thread, _Inbox]]) -> None:
             thread.join()
 
 
-_pools: weakref.WeakValueDictionary[str, Pool] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[str, ThreadPool] = weakref.WeakValueDictionary()
 _sharing = forks.lock()
 
 
-def shared_pool() -> Pool:
+def shared_pool() -> ThreadPool:
     with _sharing:
-        return _pools.get("shared") or _pools.setdefault("shared", Pool())
+        return _pools.get("shared") or _pools.setdefault("shared", ThreadPool())
 
 
 class Job(NamedTuple):

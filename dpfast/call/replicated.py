@@ -94,6 +94,7 @@ class Replicated:
             with runner.serving(weights):
                 results = self._run_lanes(request, runner, jobs)
         with record.phase("gather"):
+            guard.require_defined_losses(result.output for result in results)
             keep = self._writes(request, guard, runner, weights, record)
             output, tensors = self._join(request, guard, results, record)
         guard.commit()

@@ -28,10 +28,11 @@ class Agreement:
         self._states: dict[int, Tensor] = {}
         self._lock = forks.lock()
         self._is_overruled = False
+        self.has_forced = False  # some shard has taken a branch that its own rows would not have
 
     def restart(self) -> None:
         """Before each try."""
-        self._is_overruled = False
+        self._is_overruled = self.has_forced = False
 
     def answer(self, number: int, own: bool, pool: Pool) -> bool:
         """The first shard's answer stands until another's overrules it. The call then starts again with that one."""
@@ -44,6 +45,7 @@ class Agreement:
                 self._answers[number:], self._is_overruled = [own], True
                 raise Unproven(watch=False)
             answer = self._answers[number]
+            self.has_forced |= answer != own
         if answer != own and is_recomputed_alone():
             raise Stop("a branch inside a checkpoint depends on the batch")  # and would go another way in backward
         return answer

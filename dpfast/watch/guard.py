@@ -7,7 +7,7 @@ import enum
 import operator
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -308,6 +308,13 @@ class Guard:
         if escort.ended is not None:
             raise escort.ended
         return output
+
+    def require_defined_losses(self, outputs: Iterable[Any]) -> None:
+        """With each shard's opened output. `if mask.any()` guards a mean on one device, but not in an emptier shard."""
+        if self._agreement.has_forced and self._is_open and self.proof and (layout := self.proof.layout):
+            leaves = (pair for output in outputs for pair in tree.leaves(output, tree.Path("output")))
+            if any(path.keys in layout.losses and not leaf.isfinite().all() for path, leaf in leaves):
+                raise Stop("a branch guards a mean, and some lane has no rows for that")
 
     def commit(self) -> None:
         """Every lane has run: the first one's writes to shared state last."""

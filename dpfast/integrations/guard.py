@@ -54,6 +54,8 @@ def _bare_class(wrapper: nn.Module) -> type:
 
 
 def _class_for_caller(wrapper: nn.Module) -> type:
+    if "opacus" in sys.modules and sys._getframe(1).f_globals.get("__name__") == "torch.nn.utils.stateless":
+        _refuse_opacus()
     can_be_saved = "diffusers" in sys.modules and "__module__" in vars(wrapper)
     if can_be_saved and str(sys._getframe(1).f_globals.get("__name__")).startswith("diffusers.pipelines."):
         return _bare_class(wrapper)
@@ -62,6 +64,16 @@ def _class_for_caller(wrapper: nn.Module) -> type:
 
 # The wrapper's `__class__`, which `isinstance` asks too. It can be assigned to, as any object's can.
 class_for_caller: Any = property(_class_for_caller, vars(object)["__class__"].__set__)
+
+
+def _refuse_opacus() -> None:
+    """Raise if opacus is about to get torch's own refusal, which says neither who asked nor what to do."""
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    if any(name.startswith("opacus.") for name in callers):
+        raise RuntimeError(
+            'With grad_sample_mode="ew", opacus calls its module through the stateless API of torch, which refuses any '
+            'nn.DataParallel. Wrap the model that opacus returns, or pass grad_sample_mode="hooks".'
+        )
 
 
 def refuse_trainer() -> None:

@@ -261,7 +261,7 @@ def test_differential_privacy(mode, inside):
 
 def test_opacus_expanded_weights_refuse_any_data_parallel():
     model = pytest.importorskip("opacus").grad_sample.wrap_model(wrap(linear()), grad_sample_mode="ew")
-    with pytest.raises(RuntimeError, match=r"stateless API .* nn\.DataParallel"):
+    with pytest.raises(RuntimeError, match=r"opacus .* stateless API .* nn\.DataParallel"):
         model(randn(8, 4))
 
 

@@ -165,7 +165,8 @@ class Pipeline:
 
     def _once(self, request: Request, proof: Proof, stop: Stop, record: CallRecord) -> Any:
         lane_error, record.lane_error = record.lane_error, None
-        _ = request.snapshot.states  # before forward writes to the module itself
+        if proof.way is None:  # it may come back to replicas, after forward has written to the module itself
+            _ = request.snapshot.states
         may_refuse = lane_error is None and not request.options.whole_batch and len(request.plan.shards) > 1
         try:
             output = self._unreplicated.run(request, proof, stop, record, may_refuse)

@@ -83,14 +83,22 @@ class Replica:
         self.module: nn.Module = swap[snapshot.ids[0]]
 
     def _dress_tensors(self) -> None:
-        swap = self._swap
-        for original, bindings in self._snapshot.dressed:
+        snapshot, swap = self._snapshot, self._swap
+        if not snapshot.compiled:  # the compiler takes a Parameter for a leaf that stays where it is
+            self._set_class(Tensor, nn.Parameter)
+        for original, bindings in snapshot.dressed:
             own = swap[id(original)]
             if own is not original:
                 if type(original) not in (Tensor, nn.Parameter):
                     own = swap[id(original)] = own.as_subclass(type(original))
                 vars(own).update(vars(original))
                 vars(own).update((name, binding(swap)) for name, binding in bindings.items())
+
+    def _set_class(self, old: type[Tensor], new: type[Tensor]) -> None:
+        """Of the tensors that stand for parameters. Forward may branch on `isinstance(self.scale, nn.Parameter)`."""
+        for own, original in zip(self.tensors, self._snapshot.tensors, strict=True):
+            if type(own) is old and type(original) is nn.Parameter and own is not original:
+                own.__class__ = new
 
     def _fill_modules(self) -> list[dict[str, Any]]:
         snapshot, swap = self._snapshot, self._swap
@@ -203,6 +211,7 @@ class Replica:
 
     def mark_as_replica(self) -> None:
         """As `nn.DataParallel` does, so that torch warns of a `zero_grad` that can have no effect."""
+        self._set_class(nn.Parameter, Tensor)
         for state in self._states:
             state[_torch.IS_REPLICA] = True
 

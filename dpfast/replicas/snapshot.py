@@ -5,10 +5,11 @@ Only `graphs=True` uses a snapshot again, having checked that nothing has change
 
 from __future__ import annotations
 
+import collections
 import itertools
 import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,9 @@ HOOKS = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, _torch.BACKWARD_PRE_HOOKS, _torch.BAC
 _chain = itertools.chain.from_iterable
 _hooks_of = operator.itemgetter(*HOOKS)
 _device_of = operator.attrgetter("device")
+_dtype_of = operator.attrgetter("dtype")
+
+Address = tuple[int, str]  # a module's index, and the name of its member that is or holds a tensor
 
 
 class Traits(NamedTuple):
@@ -58,6 +62,7 @@ class Outline(NamedTuple):
 
     modules: list[nn.Module]
     ids: list[int]
+    classes: list[type]  # no image shows a change to these
     parameters: list[Iterable[Tensor | None]]  # live views
     buffers: list[Iterable[Tensor | None]]
     attributes: list[tuple[int, str]]  # those that a lane may need its own version of
@@ -83,7 +88,7 @@ class ModuleSnapshot:
         self.special: list[int] = []  # modules that a copy of their attributes does not replicate
         self.hooked: list[int] = []
         self.compiled = _torch.under_compiler()
-        if outline is None:
+        if outline is None or list(map(type, outline.modules)) != outline.classes:
             self.modules: list[nn.Module] = []
             self.states = []
             parameters, buffers = _distinct(*self._walk())
@@ -97,6 +102,7 @@ class ModuleSnapshot:
         self.tensors: list[Tensor] = [*parameters.values(), *buffers.values()]
         self._check_devices()
         self.binder = Binder(self.ids, [*parameters, *buffers], home, inert or {})
+        self._holders: list[Address] = []  # of `binder.tensors`, as far as attributes hold them
         self.bindings = list(self._bind_attributes(attributes))
         self.dressed = list(self._bind_tensor_states())
         self.bounds = Bounds(len(parameters), len(self.tensors), len(self.tensors) + len(self.binder.tensors))
@@ -108,11 +114,12 @@ class ModuleSnapshot:
         """None for a module with hooks or special parts, or with more children in one place than an image reads."""
         if self.special or self.hooked or self.compiled or max(len(own[CHILDREN]) for own in self.states) > 1024:
             return None
-        tables = (
+        parameters, buffers = (
             [own.values() for module in self.modules if (own := vars(module)[kind])] for kind in (PARAMETERS, BUFFERS)
         )
         attributes = [(index, name) for index, name, value in self._found if type(value) not in self.binder.ignored]
-        return Outline(self.modules, self.ids, next(tables), next(tables), attributes, self.form)
+        classes = list(map(type, self.modules))
+        return Outline(self.modules, self.ids, classes, parameters, buffers, attributes, self.form)
 
     @forks.cached_property
     def states(self) -> list[dict[str, Any]]:
@@ -165,6 +172,7 @@ class ModuleSnapshot:
         # Callables come last, since they may capture a container that another attribute holds.
         for index, name, value in sorted(attributes, key=lambda found: callable(found[2])):
             if binding := (binder.bind_own if name in _torch.RNN_CACHES else binder.bind)(value):
+                self._holders += [(index, name)] * (len(binder.tensors) - len(self._holders))
                 yield index, name, binding
         for index in self.hooked:
             for name in (FORWARD_PRE_HOOKS, FORWARD_HOOKS):
@@ -234,15 +242,45 @@ class ModuleSnapshot:
 
     @forks.cached_property
     def form(self) -> tuple[int, ...]:
-        """Changes when modules or weights come or go, when hooks do, and with `train()` and `eval()`."""
+        """Changes when modules, weights or hooks come or go, with a module's class, and with `train()` and `eval()`."""
         training = sum(getattr(module, "training", True) for module in self.modules)  # a frozen one has no flag
-        return hash(tuple(self.ids)), self.bounds.buffers, len(self.hooked), training
+        return hash((*self.ids, *map(type, self.modules))), self.bounds.buffers, len(self.hooked), training
 
     @forks.cached_property
     def names(self) -> list[str]:
         """The dotted name of each module."""
         by_id = {id(module): name for name, module in self.root.named_modules()}
         return [by_id.get(key, "") for key in self.ids]
+
+    def tensor_formats(self) -> int:
+        """A hash of what decides whether `float()` and `contiguous()` give a tensor itself, which forward may write."""
+        try:
+            contiguous = list(map(Tensor.is_contiguous, self.tensors))
+        except RuntimeError:  # compressed sparse layouts do not say
+            contiguous = [_torch.is_strided(own) and own.is_contiguous() for own in self.tensors]
+        return hash((*map(_dtype_of, self.tensors), *contiguous))
+
+    @forks.cached_property
+    def addresses(self) -> list[tuple[Address, int]]:
+        """Where each of `tensors` is, with its id. An address outlasts `to()` and an assignment, and an id does not."""
+        found = [((index, name), id(value)) for index, name, value in self._found if isinstance(value, Tensor)]
+        for index, state in enumerate(self.states):
+            members = (*state[PARAMETERS].items(), *state[BUFFERS].items())
+            found += [((index, name), id(value)) for name, value in members if value is not None]
+        holders = itertools.chain(self._holders, itertools.repeat((-1, "")))  # a hook or a weight holds the rest
+        return [*found, *zip(holders, map(id, self.binder.tensors), strict=False)]
+
+    def overlaps(self, ids: Container[int]) -> bool:
+        """Whether a tensor with one of these ids shares bytes with another. Their copies on a lane share none."""
+        by_storage = collections.defaultdict(list)
+        for tensor in filter(_torch.is_strided, self.tensors):
+            by_storage[_torch.storage_id(tensor)].append(tensor)
+        for sharers in by_storage.values():
+            spans = {id(own): _span(own) for own in sharers if own.numel()} if len(sharers) > 1 else {}
+            for key, (start, stop) in spans.items():
+                if key in ids and sum(start < end and begin < stop for begin, end in spans.values()) > 1:
+                    return True
+        return False
 
     @property
     def backward_hooks(self) -> list[Any]:
@@ -263,6 +301,12 @@ def _distinct(parameters: list[Any], buffers: list[Any]) -> tuple[dict[int, Tens
     for key in (second.keys() & first.keys()) | {id(None)}:
         second.pop(key, None)
     return first, second
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Where its bytes start and stop in its storage."""
+    start, last = int(tensor.storage_offset()), sum(map(operator.mul, (n - 1 for n in tensor.shape), tensor.stride()))
+    return start * tensor.itemsize, (start + last + 1) * tensor.itemsize
 
 
 def _shares_nothing(hook: object) -> bool:

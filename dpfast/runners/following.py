@@ -3,7 +3,8 @@
 That is always safe: the watch has shown that forward treats each row alone, and what a follower has written or drawn is
 put back first. A path of ops is trusted only after a follower has matched a Python lane on it, bit for bit.
 
-A follower needs no replica. Once forward is known to write nothing, the first lane too runs on the user's module.
+A follower needs no replica. Once forward is known to leave no write, the first lane too runs on the user's module. It
+may still change that for a while, as `functional_call` does, so no other lane makes a replica until it has ended.
 """
 
 from __future__ import annotations
@@ -126,7 +127,7 @@ class FollowingRunner(EagerRunner):
         ending, outputs = self._ended.pop(weights.lane.index, (None, []))
         hashes = _hashes(outputs) if ending == Ending.UNTRIED else None
         outputs.clear()
-        if ending == Ending.UNFINISHED and self._is_led.wait() and not self._led:
+        if ending is not None and self._is_led.wait() and not self._led:
             raise Abandoned  # the first lane has failed
         weights.arrivals.open(at_once=_torch.has_compiled())
         result = task.run_on(self.replicate(weights), shard, weights.storages)
@@ -174,7 +175,8 @@ class FollowingRunner(EagerRunner):
         if self._written:
             arrivals.open(at_once=False)
             arrivals.wait_for(max(self._written, key=arrivals.slot_of))
-        if proof.paths and not proof.writes and not snapshot.has_subclasses and _needs_no_python(weights):
+        all_follow = bool(proof.paths) and len(self._followers) == len(self.task.plan.lanes) - 1
+        if all_follow and not proof.writes and not snapshot.has_subclasses and _needs_no_python(weights):
             return Original(snapshot, weights.lane), weights.packed(arrivals.stream)
         replica = Replica(snapshot, weights.tensors(), weights.lane)
         self.replicas[weights.lane.index].append(replica)
@@ -182,7 +184,7 @@ class FollowingRunner(EagerRunner):
 
     def _judge(self, followed: Tensor | None, wanted: Tensor | None) -> None:
         """The host waits."""
-        self._is_tried = self._is_led.wait()
+        self._is_tried = True
         if followed is None or wanted is None or not torch.equal(followed, wanted):
             self._proof.needs_python = "a follower did not match Python bit for bit"
         elif len(self._proof.paths) < _MOST_PATHS:

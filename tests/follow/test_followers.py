@@ -7,6 +7,7 @@ import gc
 import signal
 import sys
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -18,7 +19,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from dpfast.follow import Tape
+from dpfast.follow import Ending, Tape
+from dpfast.runners.following import FollowingRunner
 from dpfast.weights.reducer import Reduction
 from tests import vgpu
 from tests.machine import lanes
@@ -242,6 +244,58 @@ def test_a_settled_call_sees_each_change_to_the_module(change):
             CHANGES[change](net)
         assert_same_step(model, bare, randn(8, 4))
     assert (model.report().followed >= 4, model.report().ran_once) == (True, {})
+
+
+class Centred(nn.Tanh):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def test_a_settled_call_sees_a_layers_new_class():
+    model, bare = pair(mlp())
+    for call in range(8):
+        for net in (model.module, bare) if call == 6 else ():
+            net[1].__class__ = Centred
+        assert_same_step(model, bare, randn(8, 4))
+    assert model.report().followed == 4
+
+
+@pytest.mark.parametrize("rows", [11, 12], ids=["a lane has fewer rows", "the followers give up"])
+def test_no_replica_copies_what_the_first_lane_changes_for_a_while(rows, monkeypatch):
+    def forward(self, x):
+        student = self.net(x)
+        self.net.eval()
+        teacher = self.net(x)
+        if self is model.module:
+            time.sleep(0.05)
+        self.net.train()
+        return student + teacher
+
+    def late(*args):
+        time.sleep(0.01)
+        return replicate(*args)
+
+    net = Function(lambda self, x: self.net(x) * (1 + self.training), net=linear())
+    model, bare = pair(Function(forward, net=net))
+    for _ in range(5):
+        assert_same_step(model, bare, randn(rows, 4))
+    replicate = FollowingRunner.replicate
+    monkeypatch.setattr(FollowingRunner, "replicate", late)
+    monkeypatch.setattr(Tape, "follow", lambda *_: (Ending.DIFFERS, []))
+    assert_same_step(model, bare, randn(rows, 4))
+    assert (model.report().followed, model.report().ran_once) == (3, {})
+
+
+def test_a_parameter_is_one_in_every_lane_and_call():
+    def forward(self, x):
+        return self.net(x) * sum(isinstance(own, nn.Parameter) for own in (self.net.weight, self.net.bias))
+
+    module = Function(forward, net=linear())
+    module.net.bias.requires_grad_(False)
+    model, bare = pair(module)
+    for _ in range(5):
+        assert_same_step(model, bare, randn(11, 4))
+    assert (model.report().followed, model.report().ran_once) == (3, {})
 
 
 def test_a_write_that_begins_with_a_new_length_is_kept_once():

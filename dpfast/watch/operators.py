@@ -108,6 +108,11 @@ def _always(tag: Tag) -> Results:
 _COPIES = ("_to_copy", "clone", "_unsafe_view", "repeat")
 _VIEWS = ("view", "_unsafe_view", "_reshape_alias")
 _TAKES_ENTRY = ("select", "squeeze", "_local_scalar_dense")
+# The comparisons of a tally that ask whether any row counts, or whether none does.
+_ANY_OR_NONE = {
+    **dict.fromkeys((("gt", 0), ("ne", 0), ("ge", 1)), Pool.MAX),
+    **dict.fromkeys((("eq", 0), ("le", 0), ("lt", 1)), Pool.MIN),
+}
 _Operands = list[tuple[str, Tensor]]
 
 
@@ -239,6 +244,7 @@ class Operators:
                 other = "a table" if not tag else "their numbers" if tag.numbers else "other rows"
                 self._stop(f"{name} meets rows with {other}")
         numbers = lead.numbers if keeps_numbers else None
+        is_tally = name == "count_nonzero" or (name == "sum" and given[0][1].dtype is torch.bool)
         if numbers and numbers.column is not None and name not in ("detach", "_to_copy", "clone"):
             self._stop(f"{name} meets rows with their numbers")
 
@@ -246,11 +252,19 @@ class Operators:
             found = layout.result(at, tensor.ndim)
             if isinstance(found, Cut):
                 return Rows(found, batch, numbers)
-            return None if found is Pool.OWN else Partial(found, tensor.ndim == 0)
+            return None if found is Pool.OWN else Partial(found, tensor.ndim == 0, is_tally=is_tally)
 
         return result
 
     def _partial(self, op: Any, name: str, named: dict[str, Any], given: _Operands, known: list[Any]) -> Results | None:
+        if known[0] and known[0].is_tally and len(given) == 1 and not rules.written(op):
+            site: Any = self._watched.site
+            if name == "_local_scalar_dense" and site is not None and site[0] is Tensor.__bool__:
+                self._watched.read(Pool.MAX)
+                return None
+            other = named.get("other")
+            if (type(other) is int or other == 0) and (pool := _ANY_OR_NONE.get((name, other))):  # a path shows those
+                return _always(Partial(pool, known[0].is_loss))
         if name == "_local_scalar_dense":
             if given[0][1].dtype is not torch.bool or known[0].pool not in (Pool.MAX, Pool.MIN):
                 self._stop("a statistic of the batch is read on the host")

@@ -88,6 +88,46 @@ def test_a_branch_on_whether_any_row_was_picked(net, x, mask):
     return net.lin(x).sin() if len(x[mask]) > 0 else net.lin(x)
 
 
+def masked(call):
+    """In the last call, the second lane has no row that counts."""
+    return randn(8, 3), integers(*[(0,) * 8, (1, 0) * 4, (1, 0, 0, 0, 1, 1, 0, 1)][call]).bool()
+
+
+TALLIES = {
+    "above 0": lambda mask: mask.sum() > 0,
+    "not 0": lambda mask: not mask.count_nonzero() == 0,  # noqa: SIM201
+    "a truth": lambda mask: mask.sum(),
+    "not below 1": lambda mask: not mask.sum().float() < 1,
+}
+
+
+@pytest.mark.parametrize("name", TALLIES)
+def test_a_branch_on_whether_a_count_is_zero_keeps_replicas(name):
+    def forward(net, x, mask):
+        return net.lin(x).sin() if TALLIES[name](mask) else net.lin(x)
+
+    assert not compare(lambda: build(forward), masked, 3).ran_once
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [lambda mask: mask.sum() > 1, lambda mask: (mask.double() - 0.5).sum() > 0, lambda mask: -mask.sum() > 0],
+)
+def test_a_branch_on_any_other_sum_runs_once(condition):
+    def forward(net, x, mask):
+        return net.lin(x).sin() if condition(mask) else net.lin(x)
+
+    assert compare(lambda: build(forward), masked, 3).ran_once
+
+
+@pytest.mark.parametrize("condition", [torch.any, lambda mask: mask.sum() > 0, lambda mask: not (~mask).all()])
+def test_a_mean_that_a_branch_guards_is_defined_in_every_lane(condition):
+    def forward(net, x, mask):
+        return net.lin(x)[mask].square().mean() if condition(mask) else net.lin(x).mean()
+
+    assert list(compare(lambda: build(forward), masked, 3).ran_once.values()) == [1]
+
+
 @like_one_device("is written over other values")
 def test_sums_and_means_in_parts_of_a_table(net, x):
     figures = x.new_ones(3, 5)

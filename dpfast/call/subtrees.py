@@ -94,7 +94,7 @@ class CleanSubtrees:
         self,
         outer: Request,
         outer_record: CallRecord,
-        host: once.Host,
+        around: once.OuterCall,
         modules: Sequence[nn.Module],
         are_neighbours: bool,
         args: Sequence[Any],
@@ -102,7 +102,7 @@ class CleanSubtrees:
     ) -> Any:
         """The output, or `Inline`."""
         options = _default_options(outer.options.devices, outer.options.peer_access)
-        if (arguments := _arguments(args, kwargs, options, outer.plan.rows, host.engine)) is None:
+        if (arguments := _arguments(args, kwargs, options, outer.plan.rows, around.engine)) is None:
             return Inline(False)
         key = are_neighbours, *map(id, modules)
         known = self._known.get(key) or _Known(Subtree(modules, are_neighbours))
@@ -110,26 +110,26 @@ class CleanSubtrees:
             snapshot = known.snapshot(options.home)
         except (RuntimeError, TypeError):  # forward has given it weights that cannot be copied
             return Inline(True)
-        if odd := host.marked.intersection(snapshot.ids).union(snapshot.ids[at] for at in snapshot.hooked):
+        if odd := around.marked.intersection(snapshot.ids).union(snapshot.ids[at] for at in snapshot.hooked):
             return Inline(True, next(at for at, own in enumerate(modules) if odd.intersection(map(id, own.modules()))))
         if snapshot.special or snapshot.compiled:
             return Inline(True)
         cut = dataclasses.replace(outer.plan, shards=outer.plan.lanes)
-        is_exact = host.engine.norms.may_pool  # so the watch stops at BatchNorm, as it does for a turned call
+        is_exact = around.engine.norms.may_pool  # so the watch stops at BatchNorm, as it does for a turned call
         request = Request(snapshot, "forward", options, arguments, Modes(options.devices), cut, None, is_exact)
         orders = (_order(leaf.value) for leaf in arguments.leaves)
         proof = known.proofs.find((is_exact, *orders), snapshot, arguments, cut, request.modes)
-        if host.journal is not None:
-            host.journal.save(snapshot.tensors[snapshot.bounds.parameters :])
+        if around.journal is not None:
+            around.journal.save(snapshot.tensors[snapshot.bounds.parameters :])
         record = CallRecord(options.peer_access)
         record.route, known.root.progress.at = outer_record.route, None
-        replicas = _InPlace(options, host.engine, self._threads, self._findings)
+        replicas = _SubtreeCall(options, around.engine, self._threads, self._findings)
         with plan.inside(None):  # type: ignore[arg-type]
             output = replicas.run(request, proof, known.proofs.image, record)
         if proof.stop is not None:
             return Inline(True, known.root.progress.at)
         self._known[key] = known
-        host.steps.append(proof.steps)
+        around.steps.append(proof.steps)
         outer_record.has_followed |= record.has_followed
         outer_record.obstacle = outer_record.obstacle or record.obstacle
         return output
@@ -197,7 +197,7 @@ class _LentWeights:
         pass
 
 
-class _InPlace(Replicated):
+class _SubtreeCall(Replicated):
     """One call on replicas, whose rows are on the lanes before it and after it."""
 
     def __init__(self, options: Options, engine: Engine, threads: LaneThreads, findings: FindingLog) -> None:

@@ -49,7 +49,7 @@ def running() -> nn.Module | None:
 
 
 @dataclasses.dataclass
-class Host:
+class OuterCall:
     """What a subtree on replicas needs of the call around it."""
 
     engine: Engine
@@ -74,7 +74,7 @@ class OnceCall:
     is_exact: bool  # the cut is not the one that the user meant, so BatchNorm must not show it
     cause: Hashable  # the torch call that made replicas wrong
     choices: Choices | None  # None if all is to run inline
-    offer: Callable[..., Any]  # takes a `Host`, and is then an `Offer`
+    offer: Callable[..., Any]  # takes a `OuterCall`, and is then an `Offer`
     has_recurred: bool = False
 
 
@@ -100,7 +100,7 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
             if engine and losses:
                 marked += stack.enter_context(_whole_parts(call, engine, losses))
             if engine and call.choices:
-                stack.enter_context(modes.offering(Host(engine, journal, {id(part.module) for part in marked})))
+                stack.enter_context(modes.offering(OuterCall(engine, journal, {id(part.module) for part in marked})))
             if engine or journal:
                 stack.enter_context(eagerly())
             output = modes.run(root if call.method == "forward" else getattr(root, call.method), given)
@@ -163,17 +163,17 @@ class _Modes:
             self._stacks = [], []
 
     @contextlib.contextmanager
-    def offering(self, host: Host) -> Iterator[None]:
+    def offering(self, around: OuterCall) -> Iterator[None]:
         """Around `run`: its clean subtrees run on replicas, under neither mode."""
-        call, choices, engine = self._call, self._call.choices, host.engine
+        call, choices, engine = self._call, self._call.choices, around.engine
         assert choices is not None
-        offer = functools.partial(call_without_modes, call.offer, host)
+        offer = functools.partial(call_without_modes, call.offer, around)
         with Subtrees(choices, call.snapshot, self._may_offer, offer).offering():
             yield
         engine.copies.update_saved()
-        choices.is_on &= bool(host.steps)
+        choices.is_on &= bool(around.steps)
         choices.attached = engine.copies.attached.union(choices.attached or ())
-        call.has_recurred = call.has_recurred or any(_is_among(call.cause, steps) for steps in host.steps)
+        call.has_recurred = call.has_recurred or any(_is_among(call.cause, steps) for steps in around.steps)
 
     def _may_offer(self) -> bool:
         """Not in another thread, under the user's own modes or streams, or in code that backward may run again."""

@@ -149,8 +149,8 @@ def offers():
     """Within it, even one layer is offered to replicas. It lists how many parameters each has that they have run."""
     ran, offer = [], CleanSubtrees.offer
 
-    def noting(self, request, record, host, modules, *rest):
-        if type(result := offer(self, request, record, host, modules, *rest)) is not subtrees.Inline:
+    def noting(self, request, record, around, modules, *rest):
+        if type(result := offer(self, request, record, around, modules, *rest)) is not subtrees.Inline:
             ran.append(len(list(nn.ModuleList(modules).parameters())))
         return result
 

@@ -74,7 +74,7 @@ class OnceCall:
     is_exact: bool  # the cut is not the one that the user meant, so BatchNorm must not show it
     cause: Hashable  # the torch call that made replicas wrong
     choices: Choices | None  # None if all is to run inline
-    offer: Callable[..., Any]  # takes a `OuterCall`, and is then an `Offer`
+    offer: Callable[..., Any]  # takes an `OuterCall`, and is then an `Offer`
     has_recurred: bool = False
 
 

@@ -60,9 +60,7 @@ class Partial:
     pool: Pool
     is_loss: bool  # it has been a single number
     is_exact: bool = True  # or else a count with a floor under it, fit only to divide by
-    is_tally: bool = dataclasses.field(
-        default=False, compare=False
-    )  # a sum of truths, so no lane's is negative
+    is_tally: bool = dataclasses.field(default=False, compare=False)  # a sum of truths, so no lane's is negative
 
 
 @dataclasses.dataclass(frozen=True)

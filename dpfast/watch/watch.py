@@ -211,7 +211,7 @@ class Watch:
     def record(self, proof: Proof, layout: Layout | None) -> None:
         seen, tensors = self.seen, self._snapshot.tensors
         meetings = {} if seen.is_exempt else {site: how for site, how in self.functions.meetings.items() if how}
-        if seen.is_subtree and (seen.is_distorted or seen.has_kernels or seen.has_scripts):
+        if seen.is_subtree and (seen.is_distorted or seen.has_kernels):
             raise Stop("forward runs code that the watch cannot follow")
         if seen.is_subtree and (seen.rebound or any(at < self._snapshot.bounds.parameters for at in seen.written)):
             raise Stop("forward writes to a weight")

@@ -72,13 +72,14 @@ def counting(own, h):
     return own.lin(h) + own.code + own.steps
 
 
-def keeping(own, h):
-    own.last = h
+def keeping(own, h, kept=None):
+    own.last = h if kept is None else kept
     return own.lin(h)
 
 
 def clamping(own, h):
-    own.gain.data.clamp_(-0.1, 0.1)
+    with torch.no_grad():
+        own.gain.clamp_(-0.1, 0.1)
     return own.lin(h) * own.gain
 
 
@@ -144,8 +145,17 @@ INLINE = {
     ),
     "it is given a weight": (lambda own, h, bias: own.lin(h) + bias, lambda net, h: net.child(h, net.lin.bias)),
     "it keeps rows": (keeping, lambda net, h: net.child(h)),
+    "it keeps an argument": (keeping, lambda net, h: [net.child(h, mean := h.detach().mean(0)), mean.add_(1)][0]),
+    "it reads what no op has written": (
+        lambda own, h: torch.where(h.isfinite(), h, torch.empty_like(h)),
+        lambda net, h: net.child(h),
+    ),
+    "its BatchNorm has the rows last": (
+        lambda own, h: F.batch_norm(h.T[None], None, None, training=True),
+        lambda net, h: net.child(h),
+    ),
     "it writes a weight": (clamping, lambda net, h: net.child(h)),
-    "it picks rows": (lambda own, h: own.lin(h[h[:, 0] > 0]), lambda net, h: net.child(h)),
+    "it picks rows": (lambda own, h: h.masked_scatter(h > 0, h[h > 0].sin()), lambda net, h: net.child(h)),
     "it asks for its lane": (
         lambda own, h: own.lin(h) + getattr(dpfast.current_lane(), "index", 0),
         lambda net, h: net.child(h),

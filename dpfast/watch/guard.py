@@ -23,7 +23,7 @@ from ..replicas import ModuleSnapshot, Replica
 from .agreement import Agreement
 from .journal import Journal
 from .path import Escort, Step, Trail
-from .proof import Proof
+from .proof import SHARED_MEMORY, Proof
 from .stop import Abort, Stop, Unproven
 from .watch import Watch
 
@@ -92,13 +92,13 @@ class Guard:
     def _choose(self, proof: Proof, after: Unproven | None) -> Level:
         shapes, self._objects, constants = numbers_of(self._arguments)
         token, self._snapshot.token = self._snapshot.token, None  # it holds for the first try
-        trained = hash(tuple(map(_needs_grad, self._snapshot.tensors)))
+        tensors = hash((*map(_needs_grad, self._snapshot.tensors), self._snapshot.tensor_formats()))
         settings = hash((repr(constants), self._image.token(self._snapshot.root) if token is None else token))
-        self._numbers = hash((shapes, settings, trained))
+        self._numbers = hash((shapes, settings, tensors))
         if not after and self._numbers in proof.settled and not (proof.is_restless or self._objects):
             return Level.NONE
         # A switch may change what forward does to the rows with no change to its path, as a weight that leaves 0 does.
-        self._flags = hash((trained, self._image.flags, flags_of(constants))), settings
+        self._flags = hash((tensors, self._image.flags, flags_of(constants))), settings
         if not proof.watches or (after and after.watch):
             return Level.WATCH
         if not after and self._flags[proof.weighs_size] not in proof.flags and len(proof.flags) < 2 * _FLAG_WATCHES:
@@ -248,6 +248,9 @@ class Guard:
                 proof.writes.update(write.form for write in (*writes, *assigned))
                 proof.assigning.update(write.place for write in assigned)
         watch.record(proof, layout)
+        proof.note_addresses(snapshot)
+        if proof.written and not proof.is_exempt and snapshot.overlaps(proof.written):
+            raise Stop(SHARED_MEMORY)
         if watch.close():
             raise Unproven(watch=False, is_proven=True)
         return output, writes

@@ -157,6 +157,8 @@ class Operators:
                 watched.beyond_ops("writes to a cache in place")
             if role in written and not watched.journal.is_new(tensor) and torch.Tag.inplace_view not in op.tags:
                 watched.write(tensor, any(known))
+            elif role in written and id(tensor) in watched.places and tensor.requires_grad:
+                watched.stop("forward changes a weight's shape or memory in place")  # the lane has only an alias
         hidden = rules.hidden_writes(op, named)
         if written or hidden:
             watched.journal.save(tensor for role, tensor in given if role in written or role in hidden)

@@ -15,11 +15,12 @@ from ..outputs import Layout
 from ..plan import Plan
 from ..pystate.image import Image
 from ..replicas import ModuleSnapshot
-from ..replicas.snapshot import HOOKS
+from ..replicas.snapshot import HOOKS, Address
 from .agreement import Meeting
 from .path import Step
 from .stop import Stop
 
+SHARED_MEMORY = "forward writes to memory that two of the module's tensors share"
 _MAX_KINDS = 512
 _MAX_SETTLED = 4096
 
@@ -48,6 +49,25 @@ class Proof:
     paths: set[int] = dataclasses.field(default_factory=set)  # hashes of the ops on which a follower has matched Python
     misses: int = 0  # calls in a row in which the followers have failed
     rest: int = 0  # calls that are to do without them
+    _addresses: tuple[frozenset[Address], ...] = (frozenset(), frozenset())  # of `written` and `rebound`
+    _tensors: list[int] = dataclasses.field(default_factory=list)  # the ids of the module's tensors in the last call
+
+    def note_addresses(self, snapshot: ModuleSnapshot) -> None:
+        """After a watch, which has given ids."""
+        self._addresses = tuple(
+            known.union(address for address, key in snapshot.addresses if key in ids) if ids else known
+            for known, ids in zip(self._addresses, (self.written, self.rebound), strict=True)
+        )
+
+    def refresh_ids(self, snapshot: ModuleSnapshot) -> None:
+        """Before each call. `to()`, `load_state_dict(assign=True)` and forward itself may have replaced tensors."""
+        if any(self._addresses) and (tensors := list(map(id, snapshot.tensors))) != self._tensors:
+            self.written, self.rebound = (
+                {key for address, key in snapshot.addresses if address in known} for known in self._addresses
+            )
+            self._tensors = tensors
+            if not (self.stop or self.is_exempt) and snapshot.overlaps(self.written):
+                self.stop = Stop(SHARED_MEMORY)
 
     def settle(self, numbers: int) -> None:
         if len(self.settled) >= _MAX_SETTLED:
@@ -87,6 +107,7 @@ class Proofs:
         proof = self._by_kind[kind] = known or Proof()
         if len(self._by_kind) > _MAX_KINDS:
             del self._by_kind[next(iter(self._by_kind))]
+        proof.refresh_ids(snapshot)
         return proof
 
 
@@ -94,4 +115,5 @@ def _form(value: Any) -> Hashable:
     if not isinstance(value, Tensor):
         return None
     ones = () if value.is_nested else (size == 1 for size in value.shape)  # `squeeze` and views treat those apart
-    return value.dtype, value.requires_grad, value.layout, *ones
+    is_contiguous = type(value) is Tensor and _torch.is_strided(value) and value.is_contiguous()  # or `reshape` copies
+    return value.dtype, value.requires_grad, value.layout, is_contiguous, *ones

@@ -246,6 +246,90 @@ def test_a_settled_call_sees_each_change_to_the_module(change):
     assert (model.report().followed >= 4, model.report().ran_once) == (True, {})
 
 
+def averaging(self, x):
+    with torch.no_grad():
+        self.mean.lerp_(self.net.bias, 0.5)
+        self.listed[0].add_(1)
+    return self.net(x) * (self.mean + self.listed[0])
+
+
+def rebinding(self, x):
+    self.net.weight.data = self.net.weight.data * 0.5
+    return self.net(x)
+
+
+@pytest.mark.parametrize("options", [{}, {"balance": [0, 1, 1, 1]}])
+@pytest.mark.parametrize("forward", [averaging, rebinding])
+def test_forward_writes_to_tensors_that_have_been_replaced(forward, options):
+    module, old = Function(forward, net=linear(), listed=[randn(4)]), []
+    module.register_buffer("mean", randn(4))
+    model, bare = pair(module, **options)
+    for call in range(8):
+        for net in (model.module, bare) if call == 5 else ():
+            old += [*net.parameters(), net.mean, *net.listed]  # so that no id comes again
+            net.load_state_dict(copy.deepcopy(net.state_dict()), assign=True)
+            net.listed[0] = net.listed[0].clone()
+        assert_same_step(model, bare, randn(12, 4))
+    assert (model.report().followed, model.report().ran_once) == (6 if forward is averaging else 0, {})
+
+
+@pytest.mark.parametrize("changed", ["the batch's strides", "a buffer's strides"])
+def test_a_write_to_a_copy_becomes_one_to_the_tensor_itself(changed):
+    def forward(self, x):
+        return self.net(x.contiguous().mul_(2)) @ self.table.contiguous().add_(1).clone()
+
+    module = Function(forward, net=linear())
+    module.register_buffer("table", randn(4, 4).t())
+    model, bare = pair(module)
+    for call in range(8):
+        for net in (model.module, bare) if call == 5 and "buffer" in changed else ():
+            net.table = net.table.contiguous()
+        x = randn(8, 3, 4) if call >= 5 and "batch" in changed else randn(8, 4, 3).mT
+        twin = x.clone()
+        assert_close((model(x), x, model.module.table), (bare(twin), twin, bare.table))
+    assert model.report().followed >= 3
+
+
+@pytest.mark.parametrize("change", [lambda own: own.t_(), lambda own: own.set_(own * 0.9)], ids=["t_", "set_"])
+def test_a_change_to_a_weights_strides_or_memory_lasts(change):
+    def forward(self, x):
+        with torch.no_grad():
+            change(self.net.weight)
+        return self.net(x)
+
+    model, bare = pair(Function(forward, net=linear()))
+    for _ in range(3):
+        assert_same_step(model, bare, randn(8, 4))
+
+
+@pytest.mark.parametrize("since", [0, 5])
+@pytest.mark.parametrize("start", [3, 4], ids=["overlapping", "side by side"])
+def test_a_write_reaches_the_modules_other_view_of_that_memory(start, since):
+    def forward(self, x):
+        self.counts.add_(1)
+        return self.net(x) * self.scale.clone()
+
+    model, bare = pair(Function(forward, net=linear(), counts=randn(4), scale=randn(4)))
+    for call in range(8):
+        for net in (model.module, bare) if call == since else ():
+            memory = torch.ones(8, device=HOME)
+            net.counts, net.scale = memory[:4], memory[start : start + 4]
+        assert_same_step(model, bare, randn(8, 4))
+    assert bool(model.report().ran_once) == (start == 3)
+
+
+def test_a_settled_call_sees_a_new_dtype():
+    def forward(self, x):
+        return self.net(x - x.mean(0) if self.table.dtype == torch.float32 else x)
+
+    model, bare = pair(Function(forward, net=linear(), table=randn(4)))
+    for call in range(7):
+        for net in (model.module, bare) if call == 5 else ():
+            net.table = net.table.float()
+        assert_same_step(model, bare, randn(8, 4))
+    assert model.report().followed == 3
+
+
 class Centred(nn.Tanh):
     def forward(self, x):
         return x - x.mean(0)

@@ -18,9 +18,7 @@ from ..inputs import Arguments, Delivery, find_batch, row_costs, signature_of, w
 from ..lanes import Modes
 from ..options import Options
 from ..plan import Plan, make_plan
-from ..replicas import ModuleSnapshot
-from ..replicas.bindings import Inert
-from ..replicas.snapshot import Outline
+from ..replicas import ModuleSnapshot, Snapshots
 from ..runners import Runners
 from ..tree import DEFAULT
 from ..watch import Doubt, Proof, Proofs, Stop
@@ -54,9 +52,7 @@ class Pipeline:
         self._replicated = Replicated(self.runners, self._weights, self._balance, findings)
         self._unreplicated = Unreplicated(self._weights, self._proofs.image, findings, self._replicated.schedule)
         self._fitter = Fitter(findings)
-        self._inert: Inert = {}
-        self._outline: Outline | None = None  # of the last snapshot
-        self._token: int | None = None  # and of the module's image then
+        self._snapshots = Snapshots()
         self._one_call = forks.lock()
         self._awaits_recompute = False
 
@@ -108,12 +104,7 @@ class Pipeline:
         if known := self.runners.graphs and self.runners.graphs.snapshot(module):
             return known
         token = self._proofs.image.token(module) if self.last is not None and self.last.has_followed else None
-        is_same = self._outline is not None and self._outline.modules[0] is module and token == self._token
-        outline = self._outline if is_same else None
-        snapshot = ModuleSnapshot(module, options.home, self._inert, outline)
-        self._inert, self._token, snapshot.token = snapshot.binder.inert, token, token
-        self._outline = None if token is None else outline or snapshot.outline()
-        return snapshot
+        return self._snapshots.take(module, options.home, token)
 
     def _request(
         self,

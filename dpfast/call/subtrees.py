@@ -30,9 +30,7 @@ from ..options import Options
 from ..outputs import Join, ShardOutput, TensorJoiner
 from ..plan import Lane
 from ..pystate.image import Image
-from ..replicas import ModuleSnapshot
-from ..replicas.bindings import Inert
-from ..replicas.snapshot import Outline
+from ..replicas import ModuleSnapshot, Snapshots
 from ..rules import Cut
 from ..runners import Runners
 from ..watch import Guard, Proof, Proofs, Stop, Subtree
@@ -50,19 +48,7 @@ class _Known:
     """What lasts of one subtree."""
 
     def __init__(self, root: Subtree) -> None:
-        self.root, self.proofs = root, Proofs()
-        self._inert: Inert = {}
-        self._outline: Outline | None = None
-        self._token: int | None = None
-
-    def snapshot(self, home: torch.device) -> ModuleSnapshot:
-        """The modules are walked again only if their image has changed."""
-        token = self.proofs.image.token(self.root)
-        outline = self._outline if token == self._token else None
-        snapshot = ModuleSnapshot(self.root, home, self._inert, outline)
-        self._inert, self._outline = snapshot.binder.inert, outline or snapshot.outline()
-        self._token = snapshot.token = token
-        return snapshot
+        self.root, self.proofs, self.snapshots = root, Proofs(), Snapshots()
 
 
 class CleanSubtrees:
@@ -107,7 +93,7 @@ class CleanSubtrees:
         key = are_neighbours, *map(id, modules)
         known = self._known.get(key) or _Known(Subtree(modules, are_neighbours))
         try:
-            snapshot = known.snapshot(options.home)
+            snapshot = known.snapshots.take(known.root, options.home, known.proofs.image.token(known.root))
         except (RuntimeError, TypeError):  # forward has given it weights that cannot be copied
             return Inline(True)
         if odd := around.marked.intersection(snapshot.ids).union(snapshot.ids[at] for at in snapshot.hooked):

@@ -26,7 +26,7 @@ from ..sharded import ShardedTensor
 from ..watch import Journal
 from ..watch.guard import eagerly
 from ..watch.journal import SET_DATA
-from ..watch.path import Step, site_of
+from ..watch.path import Step, site_of, without_line
 from ..weights import LaneWeights
 from .engine import Engine, Steps
 from .outputs import Losses, Results
@@ -122,7 +122,7 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
 
 def _is_among(site: Any, steps: set[Step]) -> bool:
     """Whether a subtree makes this torch call. In torch's own layers, its sites lack the user's line."""
-    return site is not None and any(step[1] in (site, (site[0], *site[4:])) for step in steps)
+    return site is not None and any(step[1] in (site, without_line(site)) for step in steps)
 
 
 def _engine(call: OnceCall, weights: Sequence[LaneWeights]) -> Engine:

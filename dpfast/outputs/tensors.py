@@ -40,7 +40,7 @@ class CannotJoinError(ValueError):
 
 
 @dataclasses.dataclass
-class Layout:
+class OutputLayout:
     """`joins` goes by the keys of a leaf's path. A string says why there is no way."""
 
     is_complete: bool  # or else the user has cut by item, and a leaf may be unknown
@@ -97,7 +97,7 @@ class TensorJoiner:
         options: Options,
         route: Route,
         findings: FindingLog,
-        layout: Layout | None,
+        layout: OutputLayout | None,
     ) -> None:
         self.layout = layout
         self.results, self.options, self.route, self.findings = results, options, route, findings

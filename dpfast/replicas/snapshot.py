@@ -294,6 +294,25 @@ class ModuleSnapshot:
         return not all(map(_shares_nothing, hooks))
 
 
+class Snapshots:
+    """Takes one module's snapshots from call to call, and keeps what makes the next one quicker."""
+
+    def __init__(self) -> None:
+        self._inert: Inert = {}
+        self._outline: Outline | None = None
+        self._token: int | None = None
+
+    def take(self, root: nn.Module, home: torch.device, token: int | None) -> ModuleSnapshot:
+        """`token` is that of the module's image, if it has just been read. While it stays, the module is not walked."""
+        is_same = self._outline is not None and self._outline.modules[0] is root and token == self._token
+        outline = self._outline if is_same else None
+        snapshot = ModuleSnapshot(root, home, self._inert, outline)
+        self._inert, self._token, snapshot.token = snapshot.binder.inert, token, token
+        if outline is None or outline.modules is not snapshot.modules:
+            self._outline = None if token is None else snapshot.outline()
+        return snapshot
+
+
 def _distinct(parameters: list[Any], buffers: list[Any]) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
     """By their ids. A tensor that is both counts as a parameter."""
     first, second = (dict(zip(map(id, own), own, strict=True)) for own in (parameters, buffers))

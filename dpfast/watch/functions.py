@@ -93,6 +93,9 @@ class Functions:
         if torch.is_grad_enabled() and not self.is_probing:
             if call.name == "grad_fn" and not file.startswith(TORCH):
                 self._watched.stop("forward takes a node of the autograd graph, which may be given a hook")
+            is_alias = call.name == "is_leaf" and id(call.args[0]) in self._watched.places
+            if is_alias and not file.startswith(TORCH) and not call.run():
+                self._watched.stop("forward asks whether a weight is a leaf")
             with _torch.no_functions():
                 for _, tensor in rules.operands(dict(enumerate((*call.args, *call.kwargs.values())))):  # type: ignore[arg-type]
                     self._watched.note_function(tensor)

@@ -41,7 +41,7 @@ def caller() -> types.FrameType:
 def site_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], base: types.FrameType | None) -> Hashable:
     """What a handler is given, where in the user's code, and the axes and flags that decide what it does."""
     frame = user_frame(sys._getframe(_HANDLERS), base)
-    flags: list[Hashable] = [func]
+    flags: list[Hashable] = []
     for place, value in enumerate((*args, *kwargs.values()) if kwargs else args):
         if (cls := type(value)) is Tensor:
             continue
@@ -52,13 +52,18 @@ def site_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], base: types.
         elif cls in _LISTS and (place or not args):
             flags.append(tuple([own for own in value[:8] if type(own) is int and own in _AXES]))
     if frame is None:
-        return tuple(flags)
+        return func, *flags
     code, at = frame.f_code, frame.f_lasti
     while not code.co_code[at]:  # a call of a Python function is made from the last of its inline caches
         at -= 2
     if code.co_code[at] == _PRECALL:
         at += 4
-    return *flags, code.co_filename, code.co_firstlineno, at
+    return func, code.co_filename, code.co_firstlineno, at, *flags
+
+
+def without_line(site: Any) -> Hashable:
+    """The site of the same call, if none of the user's code is above it."""
+    return site[0], *site[4:]
 
 
 class Trail:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _torch
 from ..inputs import Arguments
 from ..lanes import Modes
-from ..outputs import Layout
+from ..outputs import OutputLayout
 from ..plan import Plan
 from ..pystate.image import Image
 from ..replicas import ModuleSnapshot
@@ -38,7 +38,7 @@ class Proof:
     is_restless: bool = False  # it may take another path though no number has changed, so each call is checked
     steps: set[Step] = dataclasses.field(default_factory=set)
     meetings: dict[Hashable, Meeting] = dataclasses.field(default_factory=dict)  # where the shards must agree
-    layout: Layout | None = None
+    layout: OutputLayout | None = None
     writes: set[Hashable] = dataclasses.field(default_factory=set)  # the forms of its writes to Python's state
     assigning: set[int] = dataclasses.field(default_factory=set)  # the modules in which it assigns, by their index
     written: set[int] = dataclasses.field(default_factory=set)  # the ids of the module's tensors that it writes

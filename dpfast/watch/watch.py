@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch, tree
 from ..inputs import Arguments, Delivery, Leaf, Shard
-from ..outputs import Join, Layout
+from ..outputs import Join, OutputLayout
 from ..plan import Plan, chunk_sizes
 from ..pystate import trace
 from ..pystate.image import Image
@@ -169,9 +169,9 @@ class Watch:
     def _is_old(self, tensor: Tensor) -> bool:
         return id(tensor) in self.seen.places or not self.seen.journal.is_new(tensor)
 
-    def layout(self, output: Any) -> Layout:
+    def layout(self, output: Any) -> OutputLayout:
         """How to join each leaf of the opened output."""
-        layout, shows_in = Layout(is_complete=not self.seen.has_items), self.seen.counts.shows_in
+        layout, shows_in = OutputLayout(is_complete=not self.seen.has_items), self.seen.counts.shows_in
         for path, leaf in tree.leaves(output, tree.Path("output")):
             if isinstance(leaf, Tensor):
                 self.seen.use(leaf, is_read=True)
@@ -208,7 +208,7 @@ class Watch:
             return tag.reason
         return Join.FIRST if tag is None and tensor.ndim and not self.seen.has_items else Join.LANES
 
-    def record(self, proof: Proof, layout: Layout | None) -> None:
+    def record(self, proof: Proof, layout: OutputLayout | None) -> None:
         seen, tensors = self.seen, self._snapshot.tensors
         meetings = {} if seen.is_exempt else {site: how for site, how in self.functions.meetings.items() if how}
         if seen.is_subtree and (seen.is_distorted or seen.has_kernels):

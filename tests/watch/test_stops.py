@@ -29,6 +29,11 @@ def test_an_op_that_mixes_rows(net, x):
     return net.lin(x).flip(0)
 
 
+@like_one_device("asks whether a weight is a leaf")
+def test_a_branch_on_whether_a_weight_is_a_leaf(net, x):
+    return net.lin(x) * (2 if net.lin.weight.is_leaf else 3)
+
+
 @like_one_device("sub meets the rows with a statistic")
 def test_rows_that_meet_a_statistic(net, x):
     return net.lin(x) - net.lin(x).mean(0)

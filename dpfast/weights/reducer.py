@@ -107,13 +107,14 @@ class Reducer:
         # A backward that reaches one weight then reaches them all.
         joint = torch.cat(ends) if call.zeros_for_unused and ends else None
         opened = []
-        for reduction, end in zip(reductions, ends, strict=True):
+        for at, (reduction, end) in enumerate(zip(reductions, ends, strict=True)):
             earlier, finish = reduction.group.last(), end.grad_fn
             start: Any = None if earlier is None else earlier.grad_fn
             if start is None or start.finish.next_functions != finish.next_functions or not start.reduction.admit(call):
                 earlier = _Start.apply(reduction, finish, end if joint is None else joint)
                 start, reduction.group.last = earlier.grad_fn, TensorWeakRef(earlier)
-                _torch.set_priority(start, _torch.FIRST)
+                # The sums queue up on side streams, so of those that are ready the last layers' must go first.
+                _torch.set_priority(start, _torch.FIRST + at)
             _torch.set_priority(finish, _torch.LAST)
             opened.append((start.reduction, earlier))
         return opened  # type: ignore[return-value]

@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from dpfast.weights import buckets
+from dpfast.weights.reducer import Reduction
 from tests.oracle import EXACT, HOME, Function, grads, linear, pair, randn, wrap
 from tests.replays import one_warning, replays, strict
 
@@ -143,3 +145,14 @@ def test_attention_with_dropout_follows_a_flag_around_backward():
             slopes.append(torch.autograd.grad(loss, layer.linear1.weight)[0] / value)
     assert_close(slopes, slopes[:1] * 4)
     assert replays(model) == 2
+
+
+def test_the_sums_start_in_the_order_in_which_their_gradients_come(monkeypatch):
+    """A replay is one node, so all are ready at once. In another order, each would queue behind the first layer's."""
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 160)
+    model, started, start = wrap(nn.Sequential(*(linear() for _ in range(7))), 2, graphs=True), [], Reduction.start
+    monkeypatch.setattr(Reduction, "start", lambda self: started.append(self.group.indices[0]) or start(self))
+    for _ in range(4):
+        started.clear()
+        model(randn(4, 4)).sum().backward()
+    assert (started, model.report().replayed) == ([12, 10, 8, 6, 4, 2, 0], 2)

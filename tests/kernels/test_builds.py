@@ -73,7 +73,7 @@ def test_cuda_kernels_under_the_address_and_undefined_behaviour_sanitizers():
         PYTEST_ADDOPTS="-k 'not captured and not never_blocks and not every_wait'",  # they need the caching allocator
     )
     assert "test_copy[cuda] PASSED" in output
-    assert "test_a_claim_is_about_its_ranges_alone[cuda] PASSED" in output
+    assert "test_only_the_ranges_are_compared_and_repaired[cuda] PASSED" in output
     assert "test_a_broadcast_reaches_every_device[cuda] PASSED" in output
 
 

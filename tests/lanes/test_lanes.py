@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dpfast
 from dpfast.lanes import FREE_THREADED
+from dpfast.links import coalesce, collectives
 from tests import machine, vgpu
 from tests.machine import lanes
 from tests.oracle import EXACT, HOME, Function, assert_same_step, linear, mlp, pair, randn, wrap
@@ -314,7 +315,10 @@ def test_a_fresh_process_inverts_in_forward_and_exits_on_ctrl_c():
 
 
 @pytest.mark.long
-def test_two_thousand_steps_stay_flat(no_collector):
+def test_two_thousand_steps_stay_flat(no_collector, monkeypatch):
+    # The shares move with the clock, and each new cut has a plan. With less room for those, it is full early.
+    for name, plan in (("_splits", coalesce._plan_split), ("_joins", coalesce._plan_join)):
+        monkeypatch.setattr(coalesce, name, collectives.Planned(plan, capacity=32))
     module = Function(lambda self, x, y: (self.step(x) + y, x.mean()), net=mlp(norm=True))
     module.step = module.net.forward
     model = wrap(module, 2, balance="speed", peer_access=False)

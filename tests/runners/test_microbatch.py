@@ -16,6 +16,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from dpfast import _torch
+from dpfast.lanes import FREE_THREADED
 from tests import vgpu
 from tests.machine import lanes
 from tests.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, mlp, pair, randn, wrap
@@ -418,6 +420,8 @@ def test_memory_is_one_micro_batchs_and_is_freed_without_the_collector():
         before = torch.cuda.memory_allocated()
         with vgpu.trace() as trace:
             model(x).sum().backward(retain_graph=True)
+        if FREE_THREADED:  # only autograd's thread can free what it has left in the graph that was retained
+            _torch.visit_autograd_threads([HOME.index])
         assert trace.peak_bytes[0] < one_row.peak_bytes[0] + vgpu.MIB // 2
         assert torch.cuda.memory_allocated() == before
     finally:

@@ -134,5 +134,5 @@ def syncs(settings: Settings) -> Iterator[Figure]:
         for case, training, frozen, target in cases:
             next(workload.model.parameters()).requires_grad_(not frozen)
             everyone = (peers.make(OURS, workload, LANES), *peers.bare_copies(workload, LANES))
-            ours, *bare = (traced(peer.work(training), warmup=2).total("host_syncs") for peer in everyone)
+            ours, *bare = (traced(peer.work(training)).total("host_syncs") for peer in everyone)
             yield Figure(f"{name}, {case}", ours - sum(bare), "<=", target, f"{ours} against {sum(bare)}")

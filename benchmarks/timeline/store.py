@@ -67,7 +67,8 @@ def _digest(with_dpfast: bool) -> str:
     files = [Path(__file__).with_name(f"{name}.py") for name in _RECORDER]
     files += [ROOT / "benchmarks/harness/mixing.py", *sorted(ROOT.glob("tests/vgpu/kernels/*"))]
     if with_dpfast:
-        files += [*sorted(ROOT.glob("dpfast/**/*.py")), *sorted(ROOT.glob("csrc/*")), ROOT / "dpfast/follow/tape.cpp"]
+        patterns = "dpfast/**/*.py", "dpfast/follow/*.cpp", "dpfast/follow/*.h", "csrc/*"
+        files += [file for pattern in patterns for file in sorted(ROOT.glob(pattern))]
     digest = hashlib.sha256(repr([importlib.metadata.version("torch"), sys.version]).encode())
     for file in files:
         digest.update(file.read_bytes())

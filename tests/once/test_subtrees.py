@@ -143,6 +143,14 @@ INLINE = {
         lambda own, h: torch.distributions.Normal(own.lin(h), h.exp(), validate_args=False),
         lambda net, h: net.child(h).entropy(),
     ),
+    "it marks its output": (
+        lambda own, h: [setattr(out := own.lin(h), "scale", 2), out][1],
+        lambda net, h: (out := net.child(h)) * out.scale,
+    ),
+    "its output has the rows in blocks": (
+        lambda own, h: own.lin(h).repeat(2, 1),
+        lambda net, h: net.child(h),
+    ),
     "it is given a weight": (lambda own, h, bias: own.lin(h) + bias, lambda net, h: net.child(h, net.lin.bias)),
     "it keeps rows": (keeping, lambda net, h: net.child(h)),
     "it keeps an argument": (keeping, lambda net, h: [net.child(h, mean := h.detach().mean(0)), mean.add_(1)][0]),
@@ -182,6 +190,22 @@ def test_a_child_gives_one_devices_result(ran, case):
 
     compare(make, rows(8, 3), calls=4)
     assert ran.count(3) >= 4 if case in CLEAN else 3 not in ran
+
+
+def test_a_child_with_a_sparse_tensor_stays_inline(ran):
+    def forward(net, x):
+        h = centred(net.lin(x))
+        return net.child(h) + net.child.pattern.to_dense()[0]
+
+    def make():
+        own = child()
+        own.register_buffer("pattern", torch.eye(5).to_sparse())
+        return build(forward, child=own)
+
+    model, bare = wrap(make()), make()
+    for _ in range(2):
+        assert_same_step(model, bare, randn(8, 3))
+    assert 3 not in ran
 
 
 def test_a_child_that_starts_to_mix_rows_goes_back_inline(ran):

@@ -249,6 +249,43 @@ def test_a_forward_that_seeds(net, x):
     return net.lin(x)
 
 
+@pytest.mark.cuda
+def test_a_forward_that_starts_to_seed_with_no_new_torch_call():
+    def forward(net, x, call):
+        for generator in torch.cuda.default_generators if call > 2 else ():
+            generator.manual_seed(3)
+        return F.dropout(net.lin(x))
+
+    model = wrap(build(forward))
+    masks = [model(torch.ones(8, 3).to(HOME, torch.float64), call).eq(0).view(4, -1) for call in (1, 2, 3)]
+    assert len(masks[-1].unique(dim=0)) > 1
+    assert list(model.report().ran_once) == ["forward seeds a generator"]
+
+
+def with_a_table(call):
+    """It has as many entries as there are lanes."""
+    return *rows(8, 3)(call), table(4, 5).to(HOME, torch.float64)
+
+
+@like_one_device("reads the size of a table", args=with_a_table)
+def test_the_size_of_a_table_with_an_entry_for_each_lane(net, x, entries):
+    return net.lin(x) * entries.shape[0]
+
+
+@like_one_device("loops over a table", args=with_a_table)
+def test_a_loop_over_a_table_with_an_entry_for_each_lane(net, x, entries):
+    return net.lin(x) + sum(entries.unbind())
+
+
+def test_a_wrapper_inside_the_module_that_asks_for_the_whole_batch():
+    def make(inside=lambda norm: norm):
+        return build(lambda net, x: net.norm(net.lin(x)), norm=inside(nn.BatchNorm1d(5).to(HOME, torch.float64)))
+
+    model, x = wrap(make(lambda norm: wrap(norm, whole_batch=True))), randn(8, 3)
+    assert_close(model(x), make()(x))
+    assert "has whole_batch" in str(model.report().ran_once)
+
+
 @like_one_device("draws random numbers on the host")
 def test_a_draw_from_pythons_generator(net, x):
     return net.lin(x) * random.random()

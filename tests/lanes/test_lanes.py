@@ -18,8 +18,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import dpfast
+from dpfast.call.balance import BySpeed
 from dpfast.lanes import FREE_THREADED
-from dpfast.links import coalesce, collectives
 from tests import machine, vgpu
 from tests.machine import lanes
 from tests.oracle import EXACT, HOME, Function, assert_same_step, linear, mlp, pair, randn, wrap
@@ -316,9 +316,9 @@ def test_a_fresh_process_inverts_in_forward_and_exits_on_ctrl_c():
 
 @pytest.mark.long
 def test_two_thousand_steps_stay_flat(no_collector, monkeypatch):
-    # The shares move with the clock, and each new cut has a plan. With less room for those, it is full early.
-    for name, plan in (("_splits", coalesce._plan_split), ("_joins", coalesce._plan_join)):
-        monkeypatch.setattr(coalesce, name, collectives.Planned(plan, capacity=32))
+    # The lanes are timed, but their shares stay: each new cut has a plan and a proof, whose number the clock would set.
+    monkeypatch.setattr(BySpeed, "QUICK_GAIN", 1)
+    monkeypatch.setattr(BySpeed, "SETTLED_GAIN", 1)
     module = Function(lambda self, x, y: (self.step(x) + y, x.mean()), net=mlp(norm=True))
     module.step = module.net.forward
     model = wrap(module, 2, balance="speed", peer_access=False)
@@ -337,9 +337,9 @@ def test_two_thousand_steps_stay_flat(no_collector, monkeypatch):
         gc.collect()  # in torch 2.11, reading the statistics makes cycles
         return *held, sys.getallocatedblocks(), garbage
 
-    early, late = run(300), run(1700)
+    early, late = run(1000), run(1000)  # free-threaded Python's own count settles only after some 900 steps
     assert late[1] == early[1]
     assert all(now <= then + 4096 for now, then in zip(late[0], early[0], strict=True))
     assert late[2] <= early[2] + (64 << 10)
-    assert late[3] - early[3] < 1000  # less than one object a step
+    assert late[3] - early[3] < 500  # less than one object in two steps
     assert late[4] <= (300 if FREE_THREADED else 0)  # there, the last call's objects may still await their threads

@@ -337,9 +337,9 @@ def test_two_thousand_steps_stay_flat(no_collector, monkeypatch):
         gc.collect()  # in torch 2.11, reading the statistics makes cycles
         return *held, sys.getallocatedblocks(), garbage
 
-    early, late = run(1000), run(1000)  # free-threaded Python's own count settles only after some 900 steps
+    early, late = run(1000), run(2000)  # free-threaded Python's own count settles only after some 900 steps
     assert late[1] == early[1]
     assert all(now <= then + 4096 for now, then in zip(late[0], early[0], strict=True))
     assert late[2] <= early[2] + (64 << 10)
-    assert late[3] - early[3] < 500  # less than one object in two steps
+    assert late[3] - early[3] < 1000  # less than one object in two steps
     assert late[4] <= (300 if FREE_THREADED else 0)  # there, the last call's objects may still await their threads

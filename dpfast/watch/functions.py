@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from .. import _torch, rules
+from ..errors import TORCH
 from ..rules import Cut, Pool
 from . import sizes
 from .agreement import Agreement, Meeting
 from .count import Count, plain
 from .journal import SET_DATA
 from .path import Step, Trail, caller, is_ours, site_of
-from .stop import TORCH, Abort, Doubt, Stop, Unproven
+from .stop import Abort, Doubt, Stop, Unproven
 from .tags import Entry, Own, Partial, Rows, Tag, Tainted
 from .watched import Watched
 

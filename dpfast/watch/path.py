@@ -17,10 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import PACKAGE
 from ..rules import Pool
 from .agreement import Agreement, Meeting, generator_of
 from .journal import SET_DATA, Journal
-from .stop import PACKAGE, Abort, Stop, Unproven, user_frame
+from .stop import Abort, Stop, Unproven, user_frame
 
 _AXES = range(-4, 5)
 _HANDLERS = 3  # frames between a torch call and `site_of`: the mode, its handler, and `site_of` itself

@@ -8,11 +8,7 @@ import sys
 import types
 from collections.abc import Hashable
 
-import torch
-
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-TORCH = os.path.dirname(torch.__file__) + os.sep
-_INTERNAL = (PACKAGE, TORCH)
+from ..errors import INTERNAL
 
 
 class Doubt(enum.Enum):
@@ -50,13 +46,13 @@ class Abort(BaseException):
 
 
 def is_users(frame: types.FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_INTERNAL)
+    return not frame.f_code.co_filename.startswith(INTERNAL)
 
 
 def user_frame(frame: types.FrameType | None, base: types.FrameType | None) -> types.FrameType | None:
     """From `frame` outwards, the first that is neither torch's nor ours. None if there is none before `base`."""
     while frame is not None and frame is not base:
-        if not frame.f_code.co_filename.startswith(_INTERNAL):
+        if not frame.f_code.co_filename.startswith(INTERNAL):
             return frame
         frame = frame.f_back
     return None

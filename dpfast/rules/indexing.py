@@ -141,6 +141,7 @@ def _rows_in_indices(c: Call, indices: dict[int, Tensor], picked: list[int]) -> 
     # The source has rows too, so one index must send each row to itself.
     uncut = {axis: index for axis, index in indices.items() if c.cut_of(index) is None}
     counting = [axis for axis, index in uncut.items() if index.numel() == source.shape[axis] == c.length]
+    require(c.role == "self" or len(counting) == 1)  # another axis may be as long as the rows by chance
     axis = c.axis if c.role == "self" else counting[0]
     numbers = indices[axis]
     require(axis in counting and c.outer == 1 and c.rows > 1)

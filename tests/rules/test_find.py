@@ -38,6 +38,7 @@ def cudnn_rnn(input, batch_sizes):
     return aten._cudnn_rnn.default, input, [table(6, 2)] * 2, 2, None, table(1, 4, 2), None, *options
 
 
+PLACES = [table(4, dtype=torch.long), table(4, dtype=torch.long)]
 NO_RULE = {
     "one row meets a longer table": (1, aten.add.Tensor, cut(1, 3), table(4, 3)),
     "one row is expanded": (1, aten.expand.default, cut(1, 3), [4, 3]),
@@ -45,6 +46,7 @@ NO_RULE = {
     "one row may lie on either axis": (1, aten.view.default, cut(1, 6), [1, 2, 3]),
     "one row is a block by chance": (1, aten.slice.Tensor, cut(3, 2, outer=3), 0, 0, 2),
     "one row is picked": (1, aten.index.Tensor, cut(1, 3), [table(1, dtype=torch.long)]),
+    "either of two indices may count the rows": (4, aten.index_put.default, table(4, 4), PLACES, cut(4)),
     "a fixed slice covers the shard": (2, aten.slice.Tensor, cut(2, 3), 0, 0, 4),
     "a fixed chunk covers the shard": (2, aten.split.Tensor, cut(2, 3), 2),
     "rows are joined to a table": (2, aten.cat.default, [cut(2, 3), table(2, 3)]),

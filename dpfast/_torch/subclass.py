@@ -19,9 +19,9 @@ from .fallback import Feature
 from .operators import cached_for_aten, decompose, is_composite, written_arguments
 
 __all__ = [
-    "AboveAutograd", "base_of", "dispatches_to_python", "exchange", "fill", "hollow", "is_held", "is_refusal",
-    "is_view", "l1_loss_weight", "like_inference", "no_dispatch", "no_subclass_function", "no_transforms", "redispatch",
-    "strided_alias", "subclassing", "watch_data_assignment",
+    "AboveAutograd", "base_of", "dispatches_to_python", "exchange", "fill", "hollow", "is_batched", "is_held",
+    "is_refusal", "is_view", "l1_loss_weight", "like_inference", "no_dispatch", "no_subclass_function", "no_transforms",
+    "redispatch", "strided_alias", "subclassing", "watch_data_assignment",
 ]  # fmt: skip
 
 _T = TypeVar("_T", bound=Tensor)
@@ -125,6 +125,10 @@ def watch_data_assignment(notify: Callable[[Tensor], object]) -> None:
 def dispatches_to_python(tensor: Tensor) -> bool:
     """Whether a tensor's operators go to `__torch_dispatch__`. That is settled when it is made."""
     return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+
+
+# Whether it is one of the gradients of `is_grads_batched=True`, which have no address, and so only torch's ops can copy.
+is_batched: Callable[[Tensor], bool] = getattr(_C._functorch, "is_legacy_batchedtensor", lambda _: False)
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..links import Route, move, streams
+from ..links import Route, move, place, streams
+from ..links.transfer import gather_many
 from ..rules import Cut, Pool
 from ..sharded.geometry import StridedView, dense
 from ..sharded.store import conformed, conforms
@@ -281,6 +283,9 @@ class Wrap(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         with streams.using(ctx.run.streams):  # the engine restores only one
+            if _torch.is_batched(grad):
+                pieces = blocks(grad, ctx.cut, ctx.run.lanes.sizes)
+                return None, None, *map(place, pieces, ctx.run.lanes.devices, itertools.repeat(ctx.run.route))
             if torch.is_grad_enabled() and grad.requires_grad:
                 return None, None, *Unwrap.apply(ctx.run, ctx.cut, grad)
             return None, None, *ctx.run.parts(grad.to_dense(), ctx.cut, "backward")
@@ -297,4 +302,6 @@ class Unwrap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         with streams.using(ctx.run.streams):
+            if any(map(_torch.is_batched, grads)):
+                return None, None, gather_many([grads], [ctx.cut.axis], ctx.run.lanes.home, ctx.run.route)[0]
             return None, None, Wrap.apply(ctx.run, ctx.cut, *grads)

@@ -234,7 +234,8 @@ def conformed(shard: Tensor, order: Sequence[int]) -> Tensor:
 
 def compact(tensor: Tensor) -> Tensor:
     """Undo an `expand`, so that one value is not sent a million times."""
-    if 0 not in tensor.stride() or not tensor.numel() or (tensor.requires_grad and torch.is_grad_enabled()):
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    if 0 not in tensor.stride() or not tensor.numel() or is_tracked or _torch.is_batched(tensor):
         return tensor
     shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())

@@ -374,11 +374,14 @@ class _Unwrap(torch.autograd.Function):
         return shards
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> ShardedTensor | None:
+    def backward(ctx: Any, *grads: Tensor | None) -> Tensor | None:
         if all(grad is None for grad in grads):
             return None
         with streams.using(ctx.streams):
-            return assemble(_or_zeros(grads, ctx.forms), ctx.where.dim, ctx.origin)
+            parts, dim, origin = _or_zeros(grads, ctx.forms), ctx.where.dim, ctx.origin
+            if any(map(_torch.is_batched, parts)):
+                return gather_many([parts], [dim], origin.device, origin.route)[0]
+            return assemble(parts, dim, origin)
 
 
 def _or_zeros(grads: Sequence[Tensor | None], forms: Sequence[tuple[torch.Size, torch.device]]) -> list[Tensor]:

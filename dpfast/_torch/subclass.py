@@ -127,7 +127,7 @@ def dispatches_to_python(tensor: Tensor) -> bool:
     return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
 
 
-# Whether it is one of the gradients of `is_grads_batched=True`, which have no address, and so only torch's ops can copy.
+# Whether it is a gradient of `is_grads_batched=True`. That has no address, so only torch's own ops can copy it.
 is_batched: Callable[[Tensor], bool] = getattr(_C._functorch, "is_legacy_batchedtensor", lambda _: False)
 
 

@@ -263,7 +263,7 @@ class Reduction:
         for member, (grad, spec) in enumerate(zip(grads, self.group.specs, strict=True)):
             if grad is None:
                 continue
-            if torch.is_grad_enabled() or grad.layout is not torch.strided:
+            if torch.is_grad_enabled() or grad.layout is not torch.strided or _torch.is_batched(grad):
                 this.loose.append((lane, member, grad, stream))
             else:
                 members.append(member)
@@ -300,7 +300,8 @@ def _add(terms: dict[Any, Term], key: Any, flat: Tensor, stream: streams.Stream)
 
 
 def _is_plain(grad: Tensor) -> bool:
-    return type(grad) is Tensor and grad.layout is torch.strided and not _torch.is_lazy_value(grad)
+    is_dense = type(grad) is Tensor and grad.layout is torch.strided
+    return is_dense and not (_torch.is_lazy_value(grad) or _torch.is_batched(grad))
 
 
 def _laid_out(grad: Tensor, spec: Spec) -> Tensor:

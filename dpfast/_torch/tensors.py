@@ -14,7 +14,7 @@ from .fallback import splitting
 __all__ = [
     "BATCH_SHAPE", "borrowed", "copy_each", "cutter", "distribution_fields", "graph_and_hooks", "is_dense",
     "is_lazy_value", "is_strided", "no_view_tracking", "overrides_dispatch", "pytree_node", "storage_id",
-    "storage_users", "unflatten", "version", "versions",
+    "storage_users", "tensor_check", "unflatten", "version", "versions",
 ]  # fmt: skip
 
 _C: Any = torch._C
@@ -36,6 +36,15 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(version, tensors))
     except RuntimeError:
         return [0 if tensor.is_inference() else version(tensor) for tensor in tensors]
+
+
+@splitting.uses("torch._C._dynamo.guards.TensorGuards")
+def tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Of strided tensors, which it does not hold: whether its arguments are like them in all but their memory.
+
+    That is their class, dtype, device, shape, strides, `requires_grad` and lazy bits. It also fails in other modes.
+    """
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 @splitting.uses("torch._C._nn.unflatten_dense_tensors")

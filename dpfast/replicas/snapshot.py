@@ -18,14 +18,13 @@ from torch import Tensor, nn
 from .. import _torch, forks, sharded, tree
 from .._torch import BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
 from .bindings import Binder, Inert
+from .forms import PLAIN_TENSORS, TensorForms
 from .swaps import Binding
 
-_PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
 HOOKS = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, _torch.BACKWARD_PRE_HOOKS, _torch.BACKWARD_HOOKS)
 _chain = itertools.chain.from_iterable
 _hooks_of = operator.itemgetter(*HOOKS)
 _device_of = operator.attrgetter("device")
-_dtype_of = operator.attrgetter("dtype")
 
 Address = tuple[int, str]  # a module's index, and the name of its member that is or holds a tensor
 
@@ -76,11 +75,16 @@ class ModuleSnapshot:
     """
 
     def __init__(
-        self, root: nn.Module, home: torch.device, inert: Inert | None = None, outline: Outline | None = None
+        self,
+        root: nn.Module,
+        home: torch.device,
+        inert: Inert | None = None,
+        outline: Outline | None = None,
+        forms: TensorForms | None = None,
     ) -> None:
-        """`inert` is `binder.inert` of the last snapshot of this module.
+        """`inert` is `binder.inert` of the last snapshot of this module, and `forms` are that one's.
 
-        With that one's `outline`, the caller vouches that no module has changed since. The `states` are then copied
+        With its `outline`, the caller vouches that no module has changed since. The `states` are then copied
         only when they are first read, which a call with followers never does.
         """
         self.root, self.home = root, home
@@ -107,7 +111,8 @@ class ModuleSnapshot:
         self.dressed = list(self._bind_tensor_states())
         self.bounds = Bounds(len(parameters), len(self.tensors), len(self.tensors) + len(self.binder.tensors))
         self.tensors += self.binder.tensors
-        self.has_subclasses = not _PLAIN_TENSORS.issuperset(map(type, self.tensors))
+        self.forms = forms if forms is not None and forms.describe(self.tensors) else TensorForms(self.tensors)
+        self.has_subclasses = self.forms.has_subclasses
         self.compiled |= self.binder.compiled
 
     def outline(self) -> Outline | None:
@@ -195,7 +200,7 @@ class ModuleSnapshot:
     def _bind_tensor_states(self) -> Iterator[tuple[Tensor, dict[str, Binding]]]:
         """Weights that are more than their values: a subclass, or one that carries attributes."""
         for tensor in self.tensors:
-            if type(tensor) not in _PLAIN_TENSORS:
+            if type(tensor) not in PLAIN_TENSORS:
                 if sharded.settle(tensor):
                     continue
                 self._check_type(tensor)
@@ -252,14 +257,6 @@ class ModuleSnapshot:
         by_id = {id(module): name for name, module in self.root.named_modules()}
         return [by_id.get(key, "") for key in self.ids]
 
-    def tensor_formats(self) -> int:
-        """A hash of what decides whether `float()` and `contiguous()` give a tensor itself, which forward may write."""
-        try:
-            contiguous = list(map(Tensor.is_contiguous, self.tensors))
-        except RuntimeError:  # compressed sparse layouts do not say
-            contiguous = [_torch.is_strided(own) and own.is_contiguous() for own in self.tensors]
-        return hash((*map(_dtype_of, self.tensors), *contiguous))
-
     @forks.cached_property
     def addresses(self) -> list[tuple[Address, int]]:
         """Where each of `tensors` is, with its id. An address outlasts `to()` and an assignment, and an id does not."""
@@ -301,13 +298,14 @@ class Snapshots:
         self._inert: Inert = {}
         self._outline: Outline | None = None
         self._token: int | None = None
+        self._forms: TensorForms | None = None
 
     def take(self, root: nn.Module, home: torch.device, token: int | None) -> ModuleSnapshot:
         """`token` is that of the module's image, if it has just been read. While it stays, the module is not walked."""
         is_same = self._outline is not None and self._outline.modules[0] is root and token == self._token
         outline = self._outline if is_same else None
-        snapshot = ModuleSnapshot(root, home, self._inert, outline)
-        self._inert, self._token, snapshot.token = snapshot.binder.inert, token, token
+        snapshot = ModuleSnapshot(root, home, self._inert, outline, self._forms)
+        self._inert, self._forms, self._token, snapshot.token = snapshot.binder.inert, snapshot.forms, token, token
         if outline is None or outline.modules is not snapshot.modules:
             self._outline = None if token is None else snapshot.outline()
         return snapshot

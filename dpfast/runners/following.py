@@ -72,9 +72,8 @@ class FollowingRunner(EagerRunner):
         assert task.guard.proof is not None
         self._proof: Proof = task.guard.proof
         self._tape, self._leader = Tape(), task.plan.lanes[0]
-        tensors, written = task.snapshot.tensors, self._proof.written
-        self._written = [at for at, own in enumerate(tensors) if id(own) in written] if written else []
-        if sum(tensors[at].nbytes for at in self._written) > UNDONE_BYTES:
+        self._written = self._proof.written_places
+        if self._proof.written_bytes > UNDONE_BYTES:
             self._proof.needs_python = "forward writes to large tensors of the module"
         seats = [lane.index for lane in task.plan.lanes[1:] if lane.size == self._leader.size]
         self._followers = [] if self._proof.needs_python else seats if self._proof.paths else seats[:1]

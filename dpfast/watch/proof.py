@@ -15,6 +15,7 @@ from ..outputs import OutputLayout
 from ..plan import Plan
 from ..pystate.image import Image
 from ..replicas import ModuleSnapshot
+from ..replicas.forms import TensorForms
 from ..replicas.snapshot import HOOKS, Address
 from .agreement import Meeting
 from .path import Step
@@ -35,7 +36,7 @@ class Proof:
     is_exempt: bool = False  # forward was written for replicas
     is_distorted: bool = False  # so its path cannot be checked
     weighs_size: bool = False  # it compares the batch size with a number, and no path shows that
-    is_restless: bool = False  # it may take another path though no number has changed, so each call is checked
+    is_restless: bool = False  # it may take another path with the same numbers and answers, so all are checked
     steps: set[Step] = dataclasses.field(default_factory=set)
     meetings: dict[Hashable, Meeting] = dataclasses.field(default_factory=dict)  # where the shards must agree
     layout: OutputLayout | None = None
@@ -44,13 +45,15 @@ class Proof:
     written: set[int] = dataclasses.field(default_factory=set)  # the ids of the module's tensors that it writes
     rebound: set[int] = dataclasses.field(default_factory=set)  # and of those that it gives other memory
     flags: set[int] = dataclasses.field(default_factory=set)  # hashes of the switches with which it has been watched
-    settled: set[int] = dataclasses.field(default_factory=set)  # hashes of the numbers with which it needs no check
+    settled: set[int] = dataclasses.field(default_factory=set)  # each `Escort.course` whose path needs no check
     needs_python: str = ""  # why each lane must run forward's Python, and none may follow the first
     paths: set[int] = dataclasses.field(default_factory=set)  # hashes of the ops on which a follower has matched Python
     misses: int = 0  # calls in a row in which the followers have failed
     rest: int = 0  # calls that are to do without them
     _addresses: tuple[frozenset[Address], ...] = (frozenset(), frozenset())  # of `written` and `rebound`
-    _tensors: list[int] = dataclasses.field(default_factory=list)  # the ids of the module's tensors in the last call
+    written_places: list[int] = dataclasses.field(default_factory=list)  # of `written`, among the snapshot's tensors
+    written_bytes: int = 0
+    _forms: TensorForms | None = None  # of the module's tensors in the last call
 
     def note_addresses(self, snapshot: ModuleSnapshot) -> None:
         """After a watch, which has given ids."""
@@ -58,16 +61,26 @@ class Proof:
             known.union(address for address, key in snapshot.addresses if key in ids) if ids else known
             for known, ids in zip(self._addresses, (self.written, self.rebound), strict=True)
         )
+        self._locate(snapshot)
 
     def refresh_ids(self, snapshot: ModuleSnapshot) -> None:
         """Before each call. `to()`, `load_state_dict(assign=True)` and forward itself may have replaced tensors."""
-        if any(self._addresses) and (tensors := list(map(id, snapshot.tensors))) != self._tensors:
+        if not any(self._addresses) or self._forms is snapshot.forms:
+            return
+        if self._forms is None or self._forms.ids != snapshot.forms.ids:
             self.written, self.rebound = (
                 {key for address, key in snapshot.addresses if address in known} for known in self._addresses
             )
-            self._tensors = tensors
             if not (self.stop or self.is_exempt) and snapshot.overlaps(self.written):
                 self.stop = Stop(SHARED_MEMORY)
+        self._locate(snapshot)
+
+    def _locate(self, snapshot: ModuleSnapshot) -> None:
+        self._forms = snapshot.forms
+        self.written_places = [at for at, key in enumerate(snapshot.forms.ids) if key in self.written]
+        self.written_bytes = sum(
+            own.numel() * own.itemsize for own in map(snapshot.tensors.__getitem__, self.written_places)
+        )
 
     def settle(self, numbers: int) -> None:
         if len(self.settled) >= _MAX_SETTLED:

@@ -94,15 +94,22 @@ def _stretches(places: Mapping[int, tuple[int, int]], held: Sequence[Held]) -> I
 
 
 class PendingBroadcast:
-    """A call's weights, ready to leave. One of the lanes starts it, so that the others can get to work meanwhile."""
+    """A call's weights, ready to leave. One of the lanes starts it, so that the others can get to work meanwhile.
 
-    def __init__(self, current: Collection[streams.Stream]) -> None:
+    The `buffers` leave first, and can be started alone. So a lane that is about to write to its running statistics
+    does not wait for the host to queue the whole model.
+    """
+
+    def __init__(self, current: Collection[streams.Stream], buffers: PendingBroadcast | None = None) -> None:
         self.send: Callable[[], object] | None = None
+        self.buffers = buffers
         self._streams = current  # the caller's. On another thread, or after Ctrl-C, others are current
         self._lock, self._has_tried = forks.lock(), False
 
     def start(self) -> None:
         """When it returns, on whichever thread, all copies have been queued. The extension needs no GIL for that."""
+        if self.buffers is not None:
+            self.buffers.start()
         with self._lock:
             if self.send is not None:
                 for stream in self._streams if self._has_tried else ():
@@ -119,6 +126,7 @@ class Timetable(NamedTuple):
     slots: list[int]  # each weight's index in `events`, or -1 if the lane has it already
     events: list[streams.Event]
     handles: list[int]  # CUDA's, of `events`
+    of_buffers: set[int]  # the slots that `PendingBroadcast.buffers` serves
 
 
 class WeightEvents:
@@ -127,7 +135,7 @@ class WeightEvents:
     def __init__(
         self, device: torch.device, stream: streams.Stream, timetable: Timetable, broadcast: PendingBroadcast
     ) -> None:
-        self.slots, self.events, self.handles = timetable
+        self.slots, self.events, self.handles, self._of_buffers = timetable
         self.broadcast, self.stream, self._device = broadcast, stream, device
         self._passed = -1  # the last slot that the lane's stream has waited for
         self._handle: int | None = None  # of that stream, between `open` and `close`
@@ -168,17 +176,23 @@ class WeightEvents:
         self._wait(len(self.events) - 1)
 
     def on_stream_use(self) -> None:
-        """See [Note: other streams]. No forward runs before the weights leave, and a capture begins with a switch."""
-        if self.broadcast.send is None and not torch.cuda.is_current_stream_capturing():
-            self.wait_all()
+        """See [Note: other streams]. A capture begins with a switch.
+
+        Only a first lane with followers runs before all weights have left, and it has waited for those that it writes.
+        """
+        has_left = self.broadcast.send is None
+        if (has_left or self._passed >= 0) and not torch.cuda.is_current_stream_capturing():
+            if has_left:
+                self.wait_all()
             if (current := streams.of(self._device)) not in self._covered:
-                for event in (self._prepared, *self.events[-1:]):
+                for event in (self._prepared, *self.events[self._passed :][:1]):
                     streams.wait(current, event)
-                self._covered.add(current)
+                self._covered.update([current] * has_left)
 
     def _wait(self, slot: int) -> None:
         if self.broadcast.send is not None:
-            self.broadcast.start()
+            early = self.broadcast.buffers if slot in self._of_buffers else None
+            (early or self.broadcast).start()
         if slot > self._passed:
             streams.wait(self.stream, self.events[slot])
             self._passed = slot

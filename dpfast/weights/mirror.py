@@ -52,13 +52,19 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_torch.never_compiled(stepped))
 
 
+class _Stage(NamedTuple):
+    """What one schedule sends."""
+
+    shipments: list[Shipment]
+    loads: list[tuple[Bucket, list[int], list[int]]]  # for each shipment: its tensors' positions, and its lanes
+    events: list[streams.Event]
+
+
 class _Plan(NamedTuple):
     """A broadcast without its memory. Most calls repeat the last one's."""
 
     key: tuple[dict[int, torch.device], dict[int, frozenset[int]], dict[int, list[Part]]]  # devices, stale and held
-    shipments: tuple[Shipment, ...]
-    loads: list[tuple[Bucket, list[int], list[int]]]  # for each shipment: its tensors' positions, and its lanes
-    events: list[streams.Event]
+    stages: list[_Stage]  # of the buffers and of the parameters, as far as any are sent
     timetables: dict[int, Timetable]
 
 
@@ -195,29 +201,31 @@ class Mirror:
         self, devices: dict[int, torch.device], stale: dict[int, frozenset[int]], held: dict[int, list[Part]]
     ) -> _Plan:
         seats = {index: seat for seat, index in enumerate(devices)}
-        timetables = {index: Timetable([-1] * len(self.specs), [], []) for index in devices}
+        timetables = {index: Timetable([-1] * len(self.specs), [], [], set()) for index in devices}
         groups, holders = collections.defaultdict(list), collections.defaultdict(list)
         for lane, own in stale.items():
             groups[own].append(lane)
         for holder, parts in held.items():
             for index, start, stop in parts:
                 holders[index].append((start, stop, seats[holder]))
-        shipments, loads, events = [], [], []
+        stages: dict[bool, _Stage] = {}
         for (bucket, indices), (own, receivers) in itertools.product(self.buckets, groups.items()):
             if not (members := tuple(member for member, index in enumerate(indices) if index in own)):
                 continue
             sent, ends = [indices[member] for member in members], tuple(map(seats.__getitem__, receivers))
             had = [Held(m, *part) for m in members for part in holders[indices[m]] if part[2] in ends] if held else []
+            shipments, loads, events = stages.setdefault(bucket.is_loose, _Stage([], [], []))
             shipments.append(Shipment(bucket.tiling, bucket.is_loose, members, ends, tuple(sorted(had))))
             loads.append((bucket, sent, receivers))
             for lane in (0, *receivers):
-                slots, waits, handles = timetables[lane]
+                slots, waits, handles, of_buffers = timetables[lane]
+                of_buffers.update([len(waits)] * bucket.is_loose)
                 for position in sent:
                     slots[position] = len(waits)
                 waits.append(event := self._event(lane, devices[lane], len(waits)))
                 events.append(event)
                 handles += [] if event is None else [event.cuda_event]
-        return _Plan((devices, stale, held), tuple(shipments), loads, events, timetables)
+        return _Plan((devices, stale, held), list(stages.values()), timetables)
 
     def _prepare(
         self,
@@ -228,20 +236,24 @@ class Mirror:
         route: Route,
     ) -> dict[int, WeightEvents]:
         devices, by_index = plan.key[0], {lane.index: lane for lane in lanes}
-        broadcast = PendingBroadcast(dict.fromkeys(current.values()))
+        owners, held = dict.fromkeys(current.values()), []
+        broadcast = PendingBroadcast(owners)
+        for shipments, loads, events in plan.stages:
+            buffers: list[Tensor] = []
+            for bucket, sent, receivers in loads:
+                buffers += map(tensors.__getitem__, sent)
+                for lane in receivers:
+                    buffers += bucket.writable(by_index[lane], keep=len(sent) < len(bucket.tiling.sizes)).buffers
+            held.append(buffers)
+            if (schedule := plan_broadcast(route, tuple(devices.values()), tuple(shipments))).steps:
+                broadcast = PendingBroadcast(owners, broadcast) if broadcast.send else broadcast
+                broadcast.send = functools.partial(issue, schedule, buffers, route, events)
+        if broadcast.send and logger.isEnabledFor(logging.DEBUG):
+            counts = {f"lane {lane}": len(own) for lane, own in plan.key[1].items()}
+            logger.debug("Sending weights, of %d in all: %s", len(tensors), counts)
         arrivals = {at: WeightEvents(devices[at], current[at], own, broadcast) for at, own in plan.timetables.items()}
-        buffers: list[Tensor] = []
-        for bucket, sent, receivers in plan.loads:
-            buffers += map(tensors.__getitem__, sent)
-            for lane in receivers:
-                buffers += bucket.writable(by_index[lane], keep=len(sent) < len(bucket.tiling.sizes)).buffers
-        if plan.shipments and (schedule := plan_broadcast(route, tuple(devices.values()), plan.shipments)).steps:
-            broadcast.send = functools.partial(issue, schedule, buffers, route, plan.events)
-            if logger.isEnabledFor(logging.DEBUG):
-                counts = {f"lane {lane}": len(own) for lane, own in plan.key[1].items()}
-                logger.debug("Sending weights, of %d in all: %s", len(tensors), counts)
         # Whatever happens to the call, the lanes' streams own these blocks again when it ends.
-        route.defer(functools.partial(_close, list(arrivals.values()), buffers))
+        route.defer(functools.partial(_close, list(arrivals.values()), held))
         if broadcast.send and kernels.extension_for(devices[0]) is None:  # Python would contend with the lanes
             broadcast.start()
         return arrivals
@@ -253,7 +265,7 @@ class Mirror:
         return self._events[lane, slot]
 
 
-def _close(arrivals: Sequence[WeightEvents], _buffers: Sequence[Tensor]) -> None:
+def _close(arrivals: Sequence[WeightEvents], _buffers: Sequence[list[Tensor]]) -> None:
     """Holds the buffers until then: one may be a dense stand-in, or a tensor that forward has replaced."""
     for own in arrivals:
         own.close()

@@ -25,8 +25,6 @@ from .buckets import BucketCopy, aliases, owns_weights
 from .mirror import Mirror
 from .reducer import GradientGroup, Reducer, ReducerCall, Reduction
 
-_form_of = operator.attrgetter("dtype", "shape", "layout")
-_needs_grad = operator.attrgetter("requires_grad")
 _NOTHING = Spec(torch.uint8, torch.Size([0]), (1,))
 
 
@@ -121,7 +119,7 @@ class Weights:
         The host's own work comes first, since both the pace and a fingerprint may make it wait.
         """
         tensors = snapshot.tensors
-        wanted = list(map(_needs_grad, tensors))
+        wanted = snapshot.forms.needs_grad
         self._lanes = max(self._lanes, len(lanes))
         self._arrange(snapshot, wanted)
         exotic = [index for index in self._irregular if not _torch.is_strided(tensors[index])]
@@ -180,12 +178,7 @@ class Weights:
     def _arrange(self, snapshot: ModuleSnapshot, wanted: list[bool]) -> None:
         """Weights that train share no bucket with frozen ones. Freezing them again, as a GAN does, moves nothing."""
         tensors, count = snapshot.tensors, snapshot.bounds.parameters
-        try:
-            strides = list(map(Tensor.stride, tensors))
-        except RuntimeError:  # compressed sparse layouts have none
-            strides = [tensor.stride() if _torch.is_strided(tensor) else () for tensor in tensors]
-        conjugates = any(map(Tensor.is_conj, tensors)) and list(map(Tensor.is_conj, tensors))
-        forms = list(map(_form_of, tensors)), strides, count, conjugates, self._lanes
+        forms = snapshot.forms.memory, count, self._lanes
         trained = set(itertools.compress(range(count), wanted))
         if forms != self._forms or not trained <= self._trained:
             self._trained = trained | self._trained if forms == self._forms else trained
@@ -193,10 +186,11 @@ class Weights:
             specs = [_spec(tensor, plain) for tensor, plain in zip(tensors, regular, strict=True)]
             self.mirror.arrange(specs, [index in self._trained for index in range(count)], self._lanes)
             self._irregular = [index for index, plain in enumerate(regular) if not plain]
-            self._forms, self._grouping = forms, None
+            self._grouping = None
             rnns = [module for module in snapshot.modules if isinstance(module, nn.RNNBase)]
             recurrent = {id(weight) for rnn in rnns for weight in rnn.parameters()}
             self._recurrent = {index for index in range(count) if id(tensors[index]) in recurrent}
+        self._forms = forms  # the very lists, which the next call need not compare
 
     def _regroup(self, tensors: list[Tensor], wanted: list[bool], exotic: list[int]) -> None:
         """A group is what needs gradients in one bucket. Autograd visits all its members if it reaches one.
@@ -247,7 +241,8 @@ def packs_natively(snapshot: ModuleSnapshot) -> bool:
 
 
 def _no_arrivals(lane: Lane, count: int) -> WeightEvents:
-    return WeightEvents(lane.device, streams.of(lane.device), Timetable([-1] * count, [], []), PendingBroadcast(()))
+    timetable = Timetable([-1] * count, [], [], set())
+    return WeightEvents(lane.device, streams.of(lane.device), timetable, PendingBroadcast(()))
 
 
 def _note_pass(passes: set[int], _: Any) -> None:

@@ -5,6 +5,7 @@ import gc
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -50,6 +51,24 @@ def test_canary_set_priority():
     _torch.set_priority(ends[2].grad_fn, _torch.LAST)
     torch.stack(ends).sum().backward()
     assert order == ["first", "middle", "last"]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_canary_tensor_check(mode):
+    def made(device=None):
+        return torch.zeros(2, 2, dtype=torch.complex64, device=device)
+
+    tensor = made()
+    unlike = [made().t(), made()[:1], made().cdouble(), made().conj(), made().requires_grad_(), made("meta")]
+    unlike += [made()._neg_view(), made().to_sparse(), nn.Parameter(made(), False)]
+    alike, reference = made(), weakref.ref(tensor)
+    with mode():
+        check = _torch.tensor_check([tensor])
+        del tensor
+        assert reference() is None
+        assert check(alike)
+        assert not any(map(check, unlike))
+        assert _torch.tensor_check([])()
 
 
 def test_canary_will_run():

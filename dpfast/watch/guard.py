@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import operator
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,7 +30,6 @@ _PATIENCE = 0.5  # seconds that the lanes of a forward which was written for rep
 _FLAG_WATCHES = 8  # of a kind whose flags keep changing
 _COMPILED_WATCHES = 3  # of a kind whose path cannot be checked
 
-_needs_grad = operator.attrgetter("requires_grad")
 _eager: set[object] = set()
 _stance, _stance_lock = contextlib.ExitStack(), forks.lock()
 
@@ -70,6 +68,8 @@ class Guard:
         self._deadline: float | None = None
         self._is_open = self._is_strict = self._has_failed = self._has_begun = False
         self._objects: list[Any] = []
+        self._numbers = 0
+        self._settled: Container[int] = ()
         self._after, self._is_armed = after, False
         self.level = Level.NONE
         self._ended: list[Any] = []
@@ -92,10 +92,11 @@ class Guard:
     def _choose(self, proof: Proof, after: Unproven | None) -> Level:
         shapes, self._objects, constants = numbers_of(self._arguments)
         token, self._snapshot.token = self._snapshot.token, None  # it holds for the first try
-        tensors = hash((*map(_needs_grad, self._snapshot.tensors), self._snapshot.tensor_formats()))
+        tensors = self._snapshot.forms.key
         settings = hash((repr(constants), self._image.token(self._snapshot.root) if token is None else token))
         self._numbers = hash((shapes, settings, tensors))
-        if not after and self._numbers in proof.settled and not (proof.is_restless or self._objects):
+        self._settled = () if proof.is_restless or self._objects else proof.settled
+        if not after and self._numbers in self._settled and not proof.meetings:
             return Level.NONE
         # A switch may change what forward does to the rows with no change to its path, as a weight that leaves 0 does.
         self._flags = hash((tensors, self._image.flags, flags_of(constants))), settings
@@ -187,7 +188,7 @@ class Guard:
             return self._run_first(replica, shard, method, given, meets)
         is_strict = self._is_strict and self._is_open
         try:
-            return _opened(self._escorted(replica, method, given, None, None), given)
+            return _opened(self._escorted(replica, method, given, self._escort(replica, None, None)), given)
         finally:
             if is_strict and self._is_open:
                 self._image.undo(self._image.writes())
@@ -195,30 +196,29 @@ class Guard:
     def _run_first(self, replica: Replica, shard: Shard, method: str, given: Given, meets: bool) -> list[Any]:
         proof = self.proof
         assert proof is not None
+        course = None
         if self.level is Level.WATCH:
             output, writes = self._watched(proof, replica, shard, method, given)
             if proof.is_exempt:
                 return output
         else:
-            ids = map(id, self._snapshot.tensors)
-            self._journal.save(
-                (own for key, own in zip(ids, replica.tensors, strict=True) if key in proof.written), False
-            )
-            trail = Trail(shard.values) if self.level is Level.PATH else None
-            output = _opened(self._escorted(replica, method, given, trail, self._journal), given)
+            self._journal.save(map(replica.tensors.__getitem__, proof.written_places), False)
+            escort = self._escort(replica, Trail(shard.values) if self.level is Level.PATH else None, self._journal)
+            output = _opened(self._escorted(replica, method, given, escort), given)
             writes = self._image.writes()
             left = [*writes, *_assignments(replica, self._snapshot)]
             is_known = proof.writes.issuperset(write.form for write in left)
-            if trail is not None:
-                is_known &= proof.steps >= self._ends(trail, output, left)
+            if escort is not None and escort.trail is not None:
+                is_known &= proof.steps >= self._ends(escort.trail, output, left)
+                course = escort.course
             if not is_known or self._other_effect(replica, given):
                 raise Unproven
         if len(self._plan.shards) > 1 and writes:
             if meets or self._deadline is not None:
                 raise Stop("forward writes to state that the lanes share, and they cannot take turns")
             self._is_strict, self._redo = True, self._image.undo(writes)
-        elif not writes:
-            proof.settle(self._numbers)
+        elif not writes and (course is not None or not proof.meetings):
+            proof.settle(self._numbers if course is None else course)
         return output
 
     def _watched(
@@ -288,16 +288,20 @@ class Guard:
                 return "forward draws random numbers on the host, once for the whole batch"
         return None
 
-    def _escorted(
-        self, replica: Replica, method: str, given: Given, trail: Trail | None, journal: Journal | None
-    ) -> Any:
+    def _escort(self, replica: Replica, trail: Trail | None, journal: Journal | None) -> Escort | None:
         """The first shard of a try that can be undone has a `journal`, and a `trail` if its path is checked."""
-        proof = self.proof
+        proof, device = self.proof, replica.lane.device
+        if proof is None or not (trail or proof.meetings or (journal and proof.rebound)):
+            return None
+        return Escort(
+            proof.steps, trail, proof.meetings, self._agreement, device, journal, self._numbers, self._settled
+        )
+
+    def _escorted(self, replica: Replica, method: str, given: Given, escort: Escort | None) -> Any:
         if self.on_start is not None and replica.lane == self._plan.lanes[0]:
             self.on_start()
-        if proof is None or not (trail or proof.meetings or (journal and proof.rebound)):
+        if escort is None:
             return replica.call(method, given.args, given.kwargs)
-        escort = Escort(proof.steps, trail, proof.meetings, self._agreement, replica.lane.device, journal)
         function, output = replica.function(method), None
         escort.base, escort.leads = sys._getframe(), replica.lane == self._plan.shards[0]
         try:

@@ -11,7 +11,7 @@ import dis
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -109,7 +109,8 @@ def is_ours(frame: types.FrameType) -> bool:
 class Escort:
     """Keeps one shard in agreement with the others, and with a `trail` on the proven `steps`.
 
-    `journal` is given to the first shard of a try that can be undone.
+    `journal` is given to the first shard of a try that can be undone. `course` is a hash of the call's numbers, and of
+    its answers so far. Once that is among the `settled` ones, the rest of the path is known, and needs no `trail`.
     """
 
     def __init__(
@@ -120,18 +121,21 @@ class Escort:
         agreement: Agreement,
         device: torch.device,
         journal: Journal | None,
+        course: int,
+        settled: Container[int],
     ) -> None:
         self._steps, self._meetings, self._agreement = steps, meetings, agreement
         self._device, self._journal = device, journal
         self._functions = {SET_DATA, *(site[0] for site in meetings)}  # type: ignore[index]
         self._asked = self._drawn = 0
-        self._trail = trail
+        self.course, self._settled = course, settled
+        self.trail = None if course in settled else trail
         self.leads = False  # it is the first shard, whose draws the others repeat
         self.base: types.FrameType | None = None
         self.ended: Stop | Unproven | None = None
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        trail = self._trail
+        trail = self.trail
         if (trail is None and func not in self._functions) or is_ours(caller()):
             return func(*args, **kwargs)
         site = site_of(func, args, kwargs, self.base)
@@ -157,7 +161,10 @@ class Escort:
             return run()
         if isinstance(meeting, Pool):
             self._asked += 1
-            return self._agreement.answer(self._asked - 1, run(), meeting)
+            answer = self._agreement.answer(self._asked - 1, run(), meeting)
+            self.course = hash((self.course, answer))
+            self.trail = None if self.course in self._settled else self.trail
+            return answer
         self._drawn += 1
         generator = generator_of(meeting, self._device)
         if self.leads:

@@ -23,6 +23,7 @@ splitting.need(
     "redispatching",
     "torch._C.DispatchKey",
     "torch._C._DisableTorchDispatch",
+    "torch._C._dispatch_has_kernel",
     "torch._ops.OpOverload.has_kernel_for_dispatch_key",
     probe=lambda: callable(torch.ops.aten.t.default._op_dk),
 )
@@ -77,6 +78,8 @@ def cached_for_aten(function: Callable[[Any], _R]) -> Callable[[Any], _R]:
 @cached_for_aten
 def is_composite(op: Any) -> bool:
     """Whether an operator is written in terms of others. Only inference mode lets these reach a subclass."""
+    if not _C._dispatch_has_kernel(op.name()):  # only TorchScript knows it, as with `sym_size`
+        return False
     has = op.has_kernel_for_dispatch_key
     return has(_C.DispatchKey.CompositeImplicitAutograd) and not has(_C.DispatchKey.CPU)
 

@@ -207,7 +207,7 @@ class _Modes:
         return result
 
     def _operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if _torch.is_composite(op):
+        if _torch.is_composite(op) and not any(map(_answers_for_itself, args)):
             with _torch.pushed_modes((), [self._mode]):
                 return _torch.decompose(op, args, kwargs)
         if (journal := self._journal) is None:
@@ -243,6 +243,12 @@ class _Modes:
             if losses.has_any:
                 losses.follow(op, named, result)
             return result
+
+
+def _answers_for_itself(value: Any) -> bool:
+    """The steps of `is_contiguous` on a jagged tensor would ask that very op again."""
+    cls = type(value)
+    return cls is not Spread and cls is not ShardedTensor and issubclass(cls, Tensor) and _torch.overrides_dispatch(cls)
 
 
 def _whole_parts(call: OnceCall, engine: Engine, losses: Losses) -> contextlib.AbstractContextManager[Sequence[Method]]:

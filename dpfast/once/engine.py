@@ -231,6 +231,8 @@ class Engine:
         if cut is None:
             return self.copies.of(tensor)
         pieces = sent(blocks(tensor, cut, self.lanes.sizes), self.lanes.devices, self.route)
+        if _torch.is_dense(tensor):  # the rows that stay are a view, and cuDNN's RNNs take no gaps
+            pieces = [piece if _torch.is_dense(piece) else piece.clone() for piece in pieces]
         return pieces if cut.outer == 1 else [piece.flatten(cut.axis, cut.axis + 1) for piece in pieces]
 
     def _at_home(
@@ -252,13 +254,14 @@ class Engine:
             self.copies.forget(plain[at])
         given = iter(plain)
         own = rules.filled(args, given)
-        result = op(*own, **dict(zip(kwargs, rules.filled(kwargs.values(), given), strict=True)))
+        result = step.op(*own, **dict(zip(kwargs, rules.filled(kwargs.values(), given), strict=True)))
         for at in step.writes:
             if is_spread(tensors[at]) and (reshapes or tensors[at].shape != plain[at].shape):  # an `out` may be resized
                 tensors[at].rebind(plain[at])
         kept = {id(plain[at]): tensors[at] for at in step.writes}
         lead = next((tensor for tensor in tensors if self.cut_of(tensor)), None)
         cuts = spreads and lead is not None and not (step.aliases or step.name.startswith("new_"))
+        cuts &= not (step.columns and step.has_own)  # see [Note: Own results]
         return _mapped(result, lambda own: kept[id(own)] if id(own) in kept else self._like(own, lead) if cuts else own)
 
     def _like(self, tensor: Tensor, lead: Any) -> Tensor:

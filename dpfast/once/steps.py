@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _torch, rules
 from ..rules import Cut, Layout, Pool, filled
 from ..sharded.geometry import StridedView
+from ..sharded.store import compact
 from .spread import Form, Lanes, Spread, dense_like, form_of, is_spread
 
 _HOLE = torch.empty(0, device="cpu")
@@ -52,6 +53,8 @@ class Step:
         given = dict([*zip(named, args, strict=False), *kwargs.items()])
         operands = rules.operands(given)
         self.name, self._lanes = rules.name_of(op), lanes
+        is_padded = "efficient_attention" in self.name and "attn_bias" in named
+        self.op = functools.partial(_with_padded_mask, op, list(named).index("attn_bias")) if is_padded else op
         self.writes = [at for at, (role, _) in enumerate(operands) if role in rules.written(op)]
         self.hidden = [at for at, (role, _) in enumerate(operands) if role in rules.hidden_writes(op, named)]
         self.aliases = op.is_view or self.name == "_unsafe_view"
@@ -97,7 +100,7 @@ class Step:
                     layout.result(at, view.ndim),
                 )
                 self.views.append(form_of(strides, view.dtype, forms[0].device, lanes, place, self.is_guess))
-        self._lay_out(op, given, len(args), layout)
+        self._lay_out(self.op, given, len(args), layout)
 
     def _lay_out(self, op: Any, given: dict[str, Any], positional: int, layout: Layout) -> None:
         lanes, calls = self._lanes, []
@@ -165,6 +168,15 @@ def _without_rows(op: Any, name: str, named: dict[str, Any], places: list[Any]) 
     is_cast = name == "_to_copy" and named["device"] in (None, named["self"].device) and named["dtype"] in _WIDE
     is_linear = op.is_view or is_cast or (name == "add" and len(places) == 2)
     return Layout([None] * len(places), (Pool.SUM,)) if is_linear else None
+
+
+def _with_padded_mask(op: Any, at: int, *args: Any, **kwargs: Any) -> Any:
+    """The kernel needs each row of a mask at a multiple of 16 bytes. Torch has padded them, but a copy has no gaps."""
+    if (mask := args[at]) is not None and any(stride * mask.itemsize % 16 for stride in mask.stride()[:-1]):
+        length = mask.shape[-1]
+        padded = torch.constant_pad_nd(compact(mask), [0, -length % 8]).contiguous()
+        args = (*args[:at], padded[..., :length].expand(mask.shape), *args[at + 1 :])
+    return op(*args, **kwargs)
 
 
 def _with_keywords(op: Any, names: Sequence[str], *values: Any) -> Any:

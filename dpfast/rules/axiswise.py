@@ -59,7 +59,7 @@ _NORMS = {0: SUM, 1: SUM, math.inf: MAX, -math.inf: MIN}  # the other orders tak
 
 @rule(" ".join(_POOLS))
 @rule("max min argmax argmin median nanmedian mode kthvalue prod var std var_mean std_mean logsumexp")
-@rule("linalg_vector_norm")
+@rule("linalg_vector_norm norm")
 def reduction(c: Call) -> Layout:
     dims = c.args.get("dim")
     require(len(c.operands) == 1)

@@ -143,6 +143,7 @@ def gru_cell_backward(c: Call) -> Layout:
 def cudnn_rnn(c: Call) -> Layout:
     """The states are [layers, batch, features]. Forward also returns a reserve, and the weights in one block."""
     require(not c.args["batch_sizes"])  # a packed batch has no axis of rows
+    require(not (c.args["train"] and c.args["dropout"]))  # with copies of one state, all shards would draw the same
     axis = 0 if c.args["batch_first"] else 1
     places = dict.fromkeys(("input", "output", "grad_output"), axis)
     places |= dict.fromkeys(("hx", "cx", "grad_hy", "grad_cy"), 1)

@@ -313,6 +313,14 @@ def test_copies_and_text_of_a_spread_tensor(net, x):
     return copy.deepcopy(h), pickle.loads(pickle.dumps(h)), h.tolist(), repr(h), torch.from_dlpack(h.cpu())
 
 
+def test_a_jagged_tensor_of_the_rows():
+    def forward(net, x):
+        jagged = torch.nested.as_nested_tensor(list(centred(net, x)), layout=torch.jagged)
+        return net.head(jagged).sin().values()
+
+    compare(lambda: build(forward, head=nn.Linear(5, 2)), rows(8, 2, 3))
+
+
 # Losses
 
 
@@ -435,3 +443,8 @@ def test_canary_stores_gradients():
     torch.autograd.grad(y, x, retain_graph=True)
     y.backward()
     assert seen == [False, True]
+
+
+@like_one_device(once=False)
+def test_a_distance_between_rows_needs_no_call_that_runs_once(net, x):
+    return F.pairwise_distance(h := net.lin(x), h.sin(), p=3)

@@ -2,10 +2,13 @@
 
 from .arguments import Arguments, Delivery, Leaf, Signature, numbers_of, signature_of, with_rnn_axes
 from .batch import find_batch, row_costs
+from .changes import CHANGES, Changes
 from .shards import Given, Shard, items_of, on_device, scatter_arguments, scatter_leaves, to_device
 
 __all__ = [
+    "CHANGES",
     "Arguments",
+    "Changes",
     "Delivery",
     "Given",
     "Leaf",

@@ -127,6 +127,7 @@ class Arguments:
         self.caches: list[Node] = []
         self.passed: list[tuple[Path, Any]] = []  # what each lane gets whole although nobody asked for that
         self._dim, self.keywords, self._cut = options.dim, list(kwargs), cut
+        self.peer_access = options.peer_access
         self._slotted: dict[int, Node] = {}
         self._seen: dict[tuple[int, int], Any] = {}
         paths = [*map(signature.path, range(len(args))), *(Path(name, (name,)) for name in kwargs)]
@@ -136,6 +137,10 @@ class Arguments:
             self._read(value, path, signature.rule(options.in_dims, path.text, i if i < len(args) else None))
             for i, (path, value) in enumerate(self.opened)
         ]
+        # What the user has set on the tensors, by their place in `leaves`. nn.DataParallel drops it.
+        self.attributes = {
+            at: own for at, leaf in enumerate(self.leaves) if not options.legacy and (own := set_on(leaf.value))
+        }
 
     def of(self, *deliveries: Delivery) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.delivery in deliveries]
@@ -163,6 +168,9 @@ class Arguments:
     ) -> tuple[list[Any], dict[str, Any], list[Any]]:
         """From one value for each leaf: the arguments, the keywords, and the key-value caches among them."""
         built = {} if built is None else built
+        for at, attributes in self.attributes.items():
+            if values[at] is not self.leaves[at].value:
+                vars(values[at]).update(attributes)
         members = [tree.build(member, values, built) for member in self.trees]
         count = len(members) - len(self.keywords)
         keywords = dict(zip(self.keywords, members[count:], strict=True))
@@ -266,7 +274,8 @@ class Arguments:
 def numbers_of(arguments: Arguments) -> tuple[int, list[Any], list[Any]]:
     """A hash of the arguments' shapes, the objects among them, which all lanes share, and their constants."""
     shapes = (leaf.value.shape for leaf in arguments.leaves if isinstance(leaf.value, Tensor))
-    values = list(_unslotted(arguments.trees, set()))
+    attributes = [(at, *own.items()) for at, own in arguments.attributes.items()]
+    values = list(_unslotted([*arguments.trees, *attributes], set()))
     constants = [value for value in values if type(value) in _CONSTANTS]
     return hash((*shapes,)), [value for value in values if type(value) not in _CONSTANTS], constants
 
@@ -281,6 +290,18 @@ def _unslotted(members: Sequence[Any], seen: set[int]) -> Iterator[Any]:
                 yield from _unslotted(children, seen)
         elif type(member) is not Slot:
             yield member
+
+
+def set_on(value: Any) -> dict[str, Any]:
+    """A tensor's attributes, less its class's own, and the compiler's marks, which tell of the whole batch's sizes."""
+    if not (isinstance(value, Tensor) and value.__dict__):
+        return {}
+    cls, members = type(value), value.__dict__.items()
+    return {
+        name: own
+        for name, own in members
+        if (hasattr(Tensor, name) or not hasattr(cls, name)) and not name.startswith("_dynamo")
+    }
 
 
 def _goes_whole(value: Any) -> bool:

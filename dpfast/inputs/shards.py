@@ -20,7 +20,7 @@ from ..links.transfer import Split, gather_many, materialized, scatter_many
 from ..plan import Lane, Plan, chunk_sizes
 from ..thresholds import COALESCED_BYTES
 from ..tree import Kind, Node, Slot
-from .arguments import Arguments, Delivery, Leaf
+from .arguments import Arguments, Delivery, Leaf, set_on
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -172,7 +172,12 @@ class Given:
         self._built: dict[Node, Any] = {cache: cache.source for cache in arguments.caches} if own_caches else {}
         self._arguments = arguments
         self.args, self.kwargs, self.caches = arguments.build(values, self._built)
-        self._before = {node: _members(own) for node, own in self._built.items()} if tracked else {}
+        for leaf, own in zip(arguments.leaves, values, strict=True) if tracked else ():
+            if isinstance(own, Tensor):  # it is a container of its attributes
+                self._built[Node(leaf.value, Kind.RECORD, (), [], _same)] = own
+        built = self._built.items() if tracked else ()
+        # The members of the other kinds are made anew at each reading.
+        self._before = {node: _members(own) for node, own in built if node.kind not in (Kind.DISTRIBUTION, Kind.CUSTOM)}
 
     def changed(self, caches: bool = True) -> list[Node]:
         """The containers in which forward has set, added or removed a member."""
@@ -202,13 +207,12 @@ class Given:
 
 
 def _members(container: Any) -> dict[Any, Any]:
+    if isinstance(container, Tensor):
+        return set_on(container)
     node = tree.node_of(container)
     return {} if node is None else dict(zip(node.keys, node.children, strict=True))
 
 
 def _differ(before: dict[Any, Any], container: Any) -> bool:
-    node = tree.node_of(container)
-    if node is None or node.kind in (Kind.DISTRIBUTION, Kind.CUSTOM):  # their members are made anew at each reading
-        return False
-    pairs = zip(node.keys, node.children, strict=True)
-    return len(node.keys) != len(before) or any(key not in before or before[key] is not own for key, own in pairs)
+    now = _members(container)
+    return len(now) != len(before) or any(key not in before or before[key] is not own for key, own in now.items())

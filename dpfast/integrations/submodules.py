@@ -17,11 +17,10 @@ from torch import Tensor, nn
 
 from .. import _torch, tree
 from ..inputs import signature_of
+from ..replicas.snapshot import HOOKS
 from ..wrapper import FastDataParallel
 from .labelled import call_labelled, labels_among, wrap_labelled
 from .redirect import Redirect, redirected
-
-_HOOKS = (_torch.FORWARD_HOOKS, _torch.FORWARD_PRE_HOOKS, _torch.BACKWARD_HOOKS, _torch.BACKWARD_PRE_HOOKS)
 
 
 class SplitSubmodules:
@@ -85,7 +84,7 @@ def _can_split(module: nn.Module) -> bool:
     return not (
         isinstance(module, (metric, nn.DataParallel, _torch.ScriptModule))
         or next(module.parameters(), None) is None
-        or any(vars(module)[hooks] for hooks in _HOOKS)  # they have run already, and would again in each lane
+        or any(vars(module)[hooks] for hooks in HOOKS)  # they have run already, and would again in each lane
     )
 
 

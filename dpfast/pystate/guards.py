@@ -19,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, tree
+from ..errors import INTERNAL
 from .places import MAX_MEMBERS
 
-_INTERNAL = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
 _REMOVE = "Remove that cause, or drop the option."
 _CONSTANTS = (torch.device, torch.layout, torch.memory_format, enum.Enum, range, type(...))
 _call: Any = getattr(operator, "call", lambda getter: getter())  # Python 3.10 has none
@@ -55,7 +55,7 @@ def refusal_for(error: Exception) -> Refusal:
 
 
 def _is_internal(path: str) -> bool:
-    return path.startswith(tuple(root + os.sep for root in _INTERNAL)) or path.endswith("contextlib.py")
+    return path.startswith(INTERNAL) or path.endswith("contextlib.py")
 
 
 def is_constant(value: Any) -> bool:

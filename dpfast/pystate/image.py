@@ -7,6 +7,7 @@ keeps a trainer that the module points back to, with its loaders and loggers, ou
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import functools
 import itertools
@@ -16,18 +17,22 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Reversible
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch, tree
+from ..replicas.snapshot import HOOKS
 from .allowlist import is_platform, is_users
 from .places import MAX_MEMBERS, Moment, Named, array_bytes, base_of, copied, copies, gains, go_back
-from .walk import HOOKS, TABLES, ObjectKind, Walk, attributes_of, default_of, generator_of
+from .walk import TABLES, ObjectKind, Walk, attributes_of, default_of, generator_of
 
-_MAX_ELEMENTS = 1 << 20  # of an array that is copied
+_MAX_ELEMENTS = 1 << 20  # of an array that is copied whenever the image is opened
+# A watched call can afford more: larger arrays up to these bytes in all, and so many objects from large containers.
+_WATCHED_BYTES, _WATCHED_OBJECTS = 1 << 30, 1 << 16
+_LAST = 8  # members of a large container that each call reads
 _SHADOWED = ("len", "print")  # the watch puts these into the globals for a while
 # Their objects belong to the process and to its other threads, so a write to one must not be undone.
 _PLUMBING = frozenset(
@@ -54,7 +59,10 @@ class Write(NamedTuple):
 
 
 class Image(Walk):
-    """The places of one module. Of a container beyond `MAX_MEMBERS`, each call reads only the length."""
+    """The places of one module. Of a container beyond `MAX_MEMBERS`, each call reads only the length and the end.
+
+    What lies inside its members, and in a very large array, is taken in only while the watch shows which code runs.
+    """
 
     def __init__(self) -> None:
         self._names = {"forward"}
@@ -108,6 +116,9 @@ class Image(Walk):
             known |= new
             self._namespace(space, new)
         self._drain()
+        while self._large and self._saved is not None:
+            self._take_in(*self._large.popleft())
+            self._drain()
 
     def enter_forwards(self, modules: Collection[nn.Module]) -> None:
         """Where no watch shows the code that runs: take in that of these modules' forwards and hooks."""
@@ -143,7 +154,7 @@ class Image(Walk):
     def close(self, forget: bool) -> None:
         """Drop the copies. With `forget`, drop the places too: they have objects of one call among them."""
         self._saved, self._context = None, contextvars.Context()
-        if forget or self._has_targets:
+        if forget or self._has_targets or self._deep:
             self._walk(None)
 
     def writes(self) -> list[Write]:
@@ -157,6 +168,11 @@ class Image(Walk):
             if (old or place) if type(old) is dict else True:
                 found += (Write(at, self._name(at, key), value) for key, value in gains(place, old))
         return [write for write in found if not isinstance(write.value, types.ModuleType)]  # a late import
+
+    def untracked_write(self) -> str | None:
+        """The name of a place that has been written to since `open`, and that only a watched call looks at."""
+        names = (write.name for write in (self.writes() if self._deep else ()))
+        return next((name for name in names if name.startswith(self._deep)), None)
 
     def undo(self, writes: Iterable[Write]) -> Callable[[], Any]:
         """Put these places back as they were at `open`. The result makes the writes again."""
@@ -192,7 +208,10 @@ class Image(Walk):
         self._later: dict[str, list[tuple[Any, str, int]]] = {}  # attributes that no code has mentioned yet
         self._spaces: list[dict[str, Any]] = []  # the user's Python modules
         self._references: list[tuple[weakref.ref[Any], str]] = []
-        self._has_targets = False  # whether it holds something that it has reached only through one of those
+        self._large: collections.deque[tuple[Any, str]] = collections.deque()  # what is left to a watched call
+        self._deep: tuple[str, ...] = ()  # how the names of the places start that have been taken in from those
+        self._bytes, self._objects = _WATCHED_BYTES, _WATCHED_OBJECTS  # that may yet be taken in
+        self._has_targets = False  # whether it holds something that it has reached only through a weak reference
         self.generators: list[Any] = []
         self.scripts: list[Any] = []  # TorchScript's modules and functions
         self.by_device: list[Any] = []  # dicts that have an entry for each of several devices
@@ -281,6 +300,8 @@ class Image(Walk):
                 self.by_device.append(mapping)
             self._contents(keys, list(dict.values(mapping)), name, level)
             self._follow_all(keys, f"a key of {name}", _SHARED)
+        else:
+            self._large.append((dict.values(mapping), name))
 
     def _members(self, container: Any, members: Iterable[Any], name: str, level: int) -> None:
         if not isinstance(container, (tuple, frozenset)):
@@ -288,6 +309,19 @@ class Image(Walk):
         if len(container) <= MAX_MEMBERS:
             members = list(members)
             self._contents(members if isinstance(container, (set, frozenset)) else [], members, name, level)
+        else:
+            self._large.append((container, name))
+
+    def _take_in(self, large: Any, name: str) -> None:
+        """An array, or the last of the objects among a container's members."""
+        if self._kind(large).is_array:
+            if (size := large.nbytes if hasattr(large, "shape") else memoryview(large).nbytes) <= self._bytes:
+                self._bytes, self._deep = self._bytes - size, (*self._deep, name)
+                self._keep(large, name, False)
+        elif self._objects and (kinds := {cls for cls in set(map(type, large)) - tree.ATOMS if cls is not Tensor}):
+            members = collections.deque((own for own in list(large) if type(own) in kinds), self._objects)
+            self._objects, self._deep = self._objects - len(members), (*self._deep, f"{name}[...]")
+            self._follow_all(members, f"{name}[...]", _SHARED)
 
     def _contents(self, keys: list[Any], members: list[Any], name: str, level: int) -> None:
         if not self._owned.isdisjoint(key if type(key) is int else id(key) for key in keys):
@@ -300,7 +334,11 @@ class Image(Walk):
         is_numpys = hasattr(array, "shape")
         place = sys.modules["numpy"].asarray(array) if is_numpys else array  # a subclass may show other bytes
         size = place.size if is_numpys else len(place)
-        if size <= _MAX_ELEMENTS and (not is_numpys or place.flags.writeable):
+        if is_numpys and not place.flags.writeable:
+            return
+        if size > _MAX_ELEMENTS:
+            self._large.append((place, name))
+        else:
             self._unread.append(len(self._places))
             self._arrays += [place] * (size <= MAX_MEMBERS)
             self._keep(place, name, False)
@@ -364,8 +402,14 @@ class Image(Walk):
                     for own, member in value.items():
                         self._follow(member, f"{name}.{own}", _OWN)
             elif key not in _torch.MODULE_FIELDS and type(value) not in tree.ATOMS:
-                is_large = type(value) in (dict, list, set) and len(value) > MAX_MEMBERS
-                self._attribute(key, value, f"{name}.{key}", _OWN, not (is_large or hasattr(type(value), "__next__")))
+                follow = not (self._is_large(value) or hasattr(type(value), "__next__"))
+                self._attribute(key, value, f"{name}.{key}", _OWN, follow)
+
+    def _is_large(self, value: Any) -> bool:
+        kind = self._kind(value)
+        if kind.is_array:
+            return (value.size if hasattr(value, "shape") else len(value)) > _MAX_ELEMENTS
+        return kind.is_container and kind.base.__len__(value) > MAX_MEMBERS
 
     def _namespace(self, space: dict[str, Any], names: Collection[str]) -> None:
         variables = Named.variables(space, (key for key in names if not key.startswith("__") and key not in _SHADOWED))
@@ -385,6 +429,10 @@ class Image(Walk):
         self._sized.append(container)
         if len(container) > MAX_MEMBERS:
             self._unread.append(len(self._places))
+            if not isinstance(container, set):
+                self._views.append(
+                    _End(base_of(container).values(container) if isinstance(container, dict) else container)
+                )
         elif len(container) and isinstance(container, dict):
             base = base_of(container)
             self._attributes.append(container) if attributes else self._views.append(base.keys(container))
@@ -407,6 +455,16 @@ class Image(Walk):
     def _name(self, place: int, key: Any) -> str:
         name, attributes = self._titles[place]
         return f"{name}.{key}".lstrip(".") if attributes and key is not None else name
+
+
+class _End:
+    """The last members of a sequence, where a history changes even if its length is bounded."""
+
+    def __init__(self, members: Reversible[Any]) -> None:
+        self._members = members
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(reversed(self._members), _LAST)
 
 
 class _Contents(Walk):

@@ -16,6 +16,7 @@ from typing import Any
 
 MISSING: Any = object()
 MAX_MEMBERS = 4096  # of a container that is read member by member at each call
+_BLOCK_BYTES = 1 << 20
 _DICTS = (dict, collections.OrderedDict)
 Moment = list[tuple[Any, Any]]  # some places, each with a copy of what it held
 
@@ -78,6 +79,15 @@ def array_bytes(array: Any) -> Any:
     return (array.shape, array.dtype, array.tobytes()) if hasattr(array, "shape") else bytes(array)
 
 
+def _are_equal(array: Any, old: Any) -> bool:
+    """Bit for bit. A large one is compared in blocks, which needs little memory."""
+    if getattr(array, "nbytes", 0) <= _BLOCK_BYTES or array.shape != old.shape or not array.ndim:
+        return bool(array_bytes(array) == array_bytes(old))
+    rows = max(1, len(array) * _BLOCK_BYTES // array.nbytes)
+    blocks = (slice(start, start + rows) for start in range(0, len(array), rows))
+    return all(array_bytes(array[block]) == array_bytes(old[block]) for block in blocks)
+
+
 def copied(place: Any) -> Any:
     """A dict for a dict, an array for an array, and otherwise a list."""
     if issubclass(type(place), dict):
@@ -100,7 +110,7 @@ def gains(place: Any, old: Any) -> list[tuple[Any, Any]]:
     A new key counts as a value too, and a place that has only lost something gains MISSING.
     """
     if type(old) not in (dict, list):
-        return [] if array_bytes(place) == array_bytes(old) else [(None, place)]
+        return [] if _are_equal(place, old) else [(None, place)]
     now = copied(place)
     if type(now) is dict:
         if len(now) == len(old) and all(map(operator.is_, now.values(), old.values())) and list(now) == list(old):

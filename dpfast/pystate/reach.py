@@ -28,11 +28,12 @@ from torch import Tensor
 
 from .. import _torch, tree
 from ..replicas import ModuleSnapshot
+from ..replicas.snapshot import HOOKS
 from .allowlist import effect_of, is_opaque, is_platform, is_understood, is_users
 from .guards import Guards, Refusal, is_plain
 from .places import MAX_MEMBERS, MISSING, Named, array_bytes, base_of, read
 from .trace import Lookups, Trace, lookups
-from .walk import HOOKS, TABLES, ObjectKind, Walk, attributes_of, default_of, generator_of, is_mutable, target_of
+from .walk import TABLES, ObjectKind, Walk, attributes_of, default_of, generator_of, is_mutable, target_of
 
 _MAX_GUARDS = 50_000  # beyond those of the modules' own attributes
 _OF_FUNCTIONS = ("__name__", "__qualname__", "__doc__", "__closure__", "__globals__", "__defaults__", "__kwdefaults__")

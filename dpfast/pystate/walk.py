@@ -27,7 +27,6 @@ from ..lanes.randomness import is_generator
 from .places import MISSING, Named, read
 
 TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
-HOOKS = (_torch.FORWARD_PRE_HOOKS, _torch.FORWARD_HOOKS, _torch.BACKWARD_PRE_HOOKS, _torch.BACKWARD_HOOKS)
 # Using one of these goes on to use its parts, which never change.
 PARTS: dict[Any, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),

@@ -18,6 +18,7 @@ from .agreement import Agreement, Meeting
 from .count import Count, plain
 from .journal import SET_DATA
 from .path import Step, Trail, caller, is_ours, site_of
+from .proof import Proof
 from .stop import Abort, Doubt, Stop, Unproven
 from .tags import Entry, Own, Partial, Rows, Tag, Tainted
 from .watched import Watched
@@ -25,6 +26,7 @@ from .watched import Watched
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "nbytes", "stride", "__len__"})
 _READS = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_"})
 _NUMBERS = frozenset({"item", "__bool__", "__int__", "__float__", "__index__", "__contains__", "equal", "allclose"})
+_SET_FLAG = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 _MEANS = ("mean", "batchmean")
 _HOOKS = frozenset({"register_hook", "retain_grad", "register_post_accumulate_grad_hook"})
 # A tape of ops does not show what these do. cuDNN's RNNs have a state for dropout that no follower could put back.
@@ -49,6 +51,8 @@ class Functions:
         self.overruled: Stop | Unproven | None = None
         self.is_probing = False
         self.trail = trail
+        self.proof: Proof | None = None
+        self._has_no_graph = not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
         self._asked = self._drawn = 0
 
     def _handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -59,6 +63,8 @@ class Functions:
         keywords = {key: plain(value, counts) for key, value in kwargs.items()}
         if watched.depth or is_ours(frame):
             return func(*own, **keywords)
+        if self.proof is not None and not (watched.is_exempt or self.is_probing):
+            self._provide(self.proof, func, own)
         tracer = watched.idle_tracer if sys.gettrace() is watched.idle_tracer else None
         site = watched.site = site_of(func, own, keywords, watched.base)
         if not self.is_probing:
@@ -87,6 +93,22 @@ class Functions:
             watched.site = None
             if tracer is not None:
                 sys.settrace(tracer)
+
+    def _provide(self, proof: Proof, func: Any, args: Sequence[Any]) -> None:
+        """Start again, if this call needs what the lanes get only when the proof asks for it."""
+        known, turns_on = (proof.changes_arguments, proof.keeps_graph), self._has_no_graph and torch.is_grad_enabled()
+        if turns_on and self._watched.is_subtree:
+            self._watched.stop("forward turns gradients on")
+        proof.keeps_graph |= turns_on
+        if args and id(args[0]) in self._watched.pieces and not self._watched.is_subtree:
+            if func is torch.detach_:  # only a method can be intercepted
+                self._watched.stop("forward detaches an argument in place")
+            if func == _SET_FLAG:  # it would raise on a piece of a leaf. Any other change shows when forward ends
+                with _torch.no_functions():
+                    proof.changes_arguments |= not args[0].is_leaf
+        if known != (proof.changes_arguments, proof.keeps_graph):
+            self.overruled = Unproven()
+            raise Abort
 
     def _observed(self, func: Any, call: sizes.TorchCall, file: str) -> Any:
         if call.name in _SIZES:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch, rules
+from ..inputs import CHANGES
 from ..rules import Cut, Pool
 from .sizes import view_of_one_row
 from .stop import Doubt
@@ -159,6 +160,10 @@ class Operators:
                 watched.write(tensor, any(known))
             elif role in written and id(tensor) in watched.places and tensor.requires_grad:
                 watched.stop("forward changes a weight's shape or memory in place")  # the lane has only an alias
+            elif role in written and id(tensor) in watched.pieces and torch.Tag.inplace_view in op.tags:
+                site: Any = watched.site
+                if watched.is_following and not (site and site[0] in CHANGES):
+                    watched.stop("forward changes an argument's shape or memory in place")
         hidden = rules.hidden_writes(op, named)
         if written or hidden:
             watched.journal.save(tensor for role, tensor in given if role in written or role in hidden)

@@ -28,7 +28,7 @@ from .journal import Journal
 from .operators import Operators
 from .path import Trail
 from .proof import Proof
-from .stop import Abort, Stop
+from .stop import Abort, Stop, Unproven
 from .tags import Batch, Entry, Own, Partial, Rows, Tainted, storage_of
 from .vetted import computes_with_sizes, mark_packed
 from .watched import Subtree, Watched
@@ -58,8 +58,9 @@ class Watch:
         self._frames = Frames(self.seen, image, loosen)
         self.has_probed = False
 
-    def mark(self, arguments: Arguments, shard: Shard) -> None:
+    def mark(self, arguments: Arguments, shard: Shard, proof: Proof | None = None) -> None:
         seen, cached = self.seen, arguments.cached_leaves()
+        self.functions.proof = proof
         for at, (leaf, value) in enumerate(zip(arguments.leaves, shard.values, strict=True)):
             for tensor in _tensors(value):
                 seen.tags.set_apart(tensor)
@@ -68,6 +69,8 @@ class Watch:
                     seen.cached.add(id(storage_of(tensor)))
                 else:
                     seen.arguments.add(id(storage_of(tensor)))
+            if isinstance(value, Tensor) and value is not leaf.value and at not in cached:
+                seen.pieces[id(value)] = value
             if not seen.is_alone:
                 self._mark(leaf, value)
         for table in self._image.by_device:  # as captum's hooks have, which were written for replicas
@@ -94,7 +97,7 @@ class Watch:
                     seen.tags.mark(tensor, Own(item))
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.seen.base = sys._getframe()
+        self.seen.base, before = sys._getframe(), self._forms()
         try:
             with self._observing():
                 output = function(*args, **kwargs)
@@ -102,7 +105,19 @@ class Watch:
             self.seen.base = None
         if self.seen.has_scripts and not self.seen.is_exempt and any(map(computes_with_sizes, self._image.scripts)):
             raise Stop("TorchScript computes with a size, which may be the batch's")
+        if not self.seen.is_exempt and (name := self._image.untracked_write()):
+            raise Stop(f"forward writes to {name}, which is too large to compare in each call")
+        proof = None if self.seen.is_exempt or self.seen.is_subtree else self.functions.proof
+        if proof is not None and not proof.changes_arguments and self._forms() != before:
+            proof.changes_arguments = True
+            raise Unproven
         return output
+
+    def _forms(self) -> list[Any]:
+        pieces = self.seen.pieces.values()
+        return [
+            (own.requires_grad, own.is_leaf, _torch.is_strided(own) and (own.shape, own.stride())) for own in pieces
+        ]
 
     @contextlib.contextmanager
     def _observing(self) -> Iterator[None]:
@@ -233,6 +248,8 @@ class Watch:
         proof.is_distorted |= seen.is_distorted
         if seen.has_kernels:
             seen.beyond_ops("has kernels of its own")
+        if self.functions.proof and proof.changes_arguments:
+            seen.beyond_ops("changes an argument in place")
         proof.needs_python = proof.needs_python or seen.needs_python
         proof.steps |= self.functions.steps
         proof.meetings |= meetings
@@ -249,6 +266,7 @@ class Watch:
     def release(self) -> None:
         """The modes lead back to their owners, so without this only the collector would free them."""
         self.functions.mode = self._operators.mode = None  # type: ignore[assignment]
+        self.seen.pieces.clear()
         self.seen.counts.close()
 
 

@@ -84,6 +84,7 @@ class Watched:
         self.arguments: set[int] = set()  # the ids of the arguments' storages
         self.cached: set[int] = set()  # and of those in its key-value caches
         self.entries: set[int] = set()  # and of those that a table holds for this lane's device alone
+        self.pieces: dict[int, Tensor] = {}  # the tensors that stand for the caller's, by their ids
         self.foreign_blanks: set[int] = set()  # memory that C++ has asked for
         self.applied: dict[Any, dict[int, Any]] = {}  # by an autograd Function's node, the forms of its results
         self.places = {id(tensor): at for at, tensor in enumerate(state)}

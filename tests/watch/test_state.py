@@ -197,6 +197,33 @@ def test_the_features_of_earlier_batches(net, x):
     return h
 
 
+@like_one_device("too large to compare", calls=3, bank=np.ones((1025, 1024), np.float32))
+def test_a_large_array_that_decays(net, x):
+    net.bank[-1] *= 0.5
+    return net.lin(x) * float(net.bank[-1, 0])
+
+
+@like_one_device(False, calls=3, bank=np.ones((1025, 1024), np.float32), words={n: [n] for n in range(4100)})
+def test_large_state_that_is_only_read(net, x):
+    return net.lin(x) * float(net.bank[-1, 0]) * net.words[7][0]
+
+
+@like_one_device("too large to compare", calls=3, uses={n: Box(count=0) if n == 7 else None for n in range(4100)})
+def test_a_member_of_a_large_dict_that_counts(net, x):
+    net.uses[7].count += 1
+    return net.lin(x) * net.uses[7].count
+
+
+@like_one_device(
+    "statistic",
+    calls=4,
+    before=lambda net, call: net.losses.append(call // 3),
+    losses=collections.deque([0] * 4100, 4100),
+)
+def test_a_branch_on_the_end_of_a_long_history(net, x):
+    return net.lin(x - x.mean(0) if net.losses[-1] else x)
+
+
 @like_one_device(calls=3, offsets=[0.0] * 5000)
 def test_a_long_list_that_gains_a_tensor(net, x):
     h = net.lin(x) + net.offsets[7]

@@ -253,7 +253,8 @@ class Watch:
         proof.needs_python = proof.needs_python or seen.needs_python
         proof.steps |= self.functions.steps
         proof.meetings |= meetings
-        proof.is_restless |= bool(meetings) or (seen.reads_state and not seen.has_items)
+        draws = any(isinstance(how, str) for how in meetings.values())  # forward may branch on what it has drawn
+        proof.is_restless |= draws or (seen.reads_state and not seen.has_items)
         proof.written.update(id(tensors[at]) for at in seen.written)
         proof.rebound.update(id(tensors[at]) for at in seen.rebound)
 

@@ -34,7 +34,7 @@ class Changes:
         self._leaves = {id(own): leaf for leaf, own in pairs if isinstance(own, Tensor) and own is not leaf.value}
         self._rows, self._peer_access = rows, arguments.peer_access
         self._tied: dict[Leaf, bool] = {}  # whether each is tied still
-        self._made: list[tuple[Leaf, Any, Sequence[Any], dict[str, Any]]] = []
+        self._made: list[tuple[Leaf, Any, Sequence[Any], dict[str, Any], bool]] = []
 
     def intercept(self, values: Sequence[Any]) -> None:
         """From now on these pieces call `make` themselves, so that no other op pays for a mode."""
@@ -52,13 +52,14 @@ class Changes:
                 self._flag(piece, leaf, method in _SETTERS and all((*rest, *kwargs.values())))
         else:
             method(*args, **kwargs)
-        self._made.append((leaf, method, rest, kwargs))
+        self._made.append((leaf, method, rest, kwargs, torch.is_grad_enabled()))
         return piece
 
     def repeat(self) -> None:
         """Make them to the caller's tensors."""
-        for leaf, method, args, kwargs in self._made:
-            method(leaf.value, *args, **kwargs)
+        for leaf, method, args, kwargs, grad in self._made:
+            with torch.set_grad_enabled(grad):
+                method(leaf.value, *args, **kwargs)
 
     def _flag(self, piece: Tensor, leaf: Leaf, is_on: bool) -> None:
         """A piece of a leaf is no leaf, so torch would refuse to set its flag, or to use it once it is detached."""

@@ -75,6 +75,8 @@ class BuildWithNvcc(build_ext):
         if WINDOWS:
             self.compiler.initialize()  # finds Visual Studio, which is on PATH only in a developer prompt
             common += ["-ccbin", self.compiler.cc, "-Xcompiler=/MD,/EHsc"]
+            # Or else a mutex from Visual Studio 17.10 crashes an older runtime, such as Anaconda's.
+            common += ["-D_DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR"]
             if sysconfig.get_config_var("Py_GIL_DISABLED"):
                 common += ["-DPy_GIL_DISABLED=1"]  # both kinds of Python share their headers here
             linking = [f"-L{Path(sys.base_prefix, 'libs')}"]

@@ -90,6 +90,8 @@ def scatter_many(splits: Sequence[Split], devices: Sequence[torch.device], route
     """For each split, one new piece on each device."""
     common, tensors = tuple(devices), list(map(_tensor, splits))
     pieces = [(dim, tuple(sizes), tuple(own) if own else common) for _, dim, sizes, own in splits]
+    if _has_batched(tensors):
+        return [_split_by_torch(tensor, *how, route) for tensor, how in zip(tensors, pieces, strict=True)]
     moved = iter(coalesce.split(tensors, tuple(pieces), route))
     results = [tuple(itertools.islice(moved, len(ends))) for _, _, ends in pieces]
     if torch.is_grad_enabled() and any(map(_needs_grad, tensors)):
@@ -106,12 +108,27 @@ def gather_many(
     pieces = list(itertools.chain.from_iterable(groups))
     if len(set(map(_dtype, pieces))) > 1:
         groups = [_promoted(group) for group in groups]
+    if _has_batched(pieces):
+        moved = ([coalesce.place(piece, device, route) for piece in group] for group in groups)
+        return list(map(torch.cat, moved, dims))
     results = coalesce.join(groups, dims, device, route)
     if torch.is_grad_enabled() and any(map(_needs_grad, pieces)):
         for i, (group, dim) in enumerate(zip(groups, dims, strict=True)):
             if any(map(_needs_grad, group)):
                 results[i] = _DeviceGather.apply((results[i],), dim, route, *group)
     return results
+
+
+def _has_batched(tensors: Sequence[Tensor]) -> bool:
+    """The gradients of `is_grads_batched=True` have no address, so torch must copy them."""
+    return _torch.backward_id() != -1 and any(map(_torch.is_batched, tensors))
+
+
+def _split_by_torch(
+    tensor: Tensor, dim: int | None, sizes: Sequence[int], devices: Sequence[torch.device], route: Route
+) -> tuple[Tensor, ...]:
+    pieces = [tensor] * len(devices) if dim is None else tensor.split(list(sizes), dim)
+    return tuple(coalesce.place(piece, device, route) for piece, device in zip(pieces, devices, strict=True))
 
 
 def other_axes(tensor: Tensor, dim: int) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ class Replica:
     ) -> None:
         self._snapshot, self.tensors, self.lane = snapshot, tensors, lane
         swap = self._swap = Swap(lane.device, lane.device == snapshot.home, in_turn)
-        self._watched: list[tuple[int, dict[str, Any], dict[str, Any]]] = []
+        self._watched: list[tuple[int, Collection[Any], list[Any]]] = []
         swap.update(zip(map(id, snapshot.tensors), tensors, strict=True))
         self._modules: list[Any] = list(map(object.__new__, map(type, snapshot.modules)))
         for index in snapshot.special:
@@ -187,15 +187,16 @@ class Replica:
     def watch(self, indices: Sequence[int]) -> None:
         """Before forward: prepare `touched` for these modules."""
         watched = [(index, self._states[index]) for index in indices]
-        watched += [(index, state[BUFFERS]) for index, state in watched if state[BUFFERS]]
-        self._watched = [(index, members, members.copy()) for index, members in watched]
+        watched += [(index, state[kind]) for index, state in watched for kind in KINDS]
+        # Through `dict`, since this must wait for no weight.
+        self._watched = [(index, now := dict.values(members), list(now)) for index, members in watched]
 
     def touched(self) -> list[int]:
-        """The watched modules in which an attribute or a buffer has been assigned. It is far quicker than `writes`."""
+        """The watched modules in which a member has been assigned. It is far quicker than `writes`."""
         found = (
             index
             for index, now, before in self._watched
-            if len(now) != len(before) or any(map(operator.is_not, now.values(), before.values()))
+            if len(now) != len(before) or any(map(operator.is_not, now, before))
         )
         return sorted(set(found))
 

@@ -68,7 +68,7 @@ class CallRecord:
         self.phases: dict[str, float] = {}
         self.watches: Sequence[Stopwatch] = ()
         self.gathered_bytes = 0
-        self.lane_error: Exception | None = None  # what replicas have raised, while the call is tried in other ways
+        self.has_failed = False  # replicas have raised an error, and the call is to be tried in other ways
         self.has_followed = False
         self.was_watched = False
         self.obstacle: str | None = None  # to following

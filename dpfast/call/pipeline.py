@@ -155,10 +155,10 @@ class Pipeline:
         return self._replicated.run(request, proof, self._proofs.image, record)
 
     def _once(self, request: Request, proof: Proof, stop: Stop, record: CallRecord) -> Any:
-        lane_error, record.lane_error = record.lane_error, None
+        has_failed, record.has_failed = record.has_failed, False
         if proof.way is None:  # it may come back to replicas, after forward has written to the module itself
             _ = request.snapshot.states
-        may_refuse = lane_error is None and not request.options.whole_batch and len(request.plan.shards) > 1
+        may_refuse = not has_failed and not request.options.whole_batch and len(request.plan.shards) > 1
         try:
             output = self._unreplicated.run(request, proof, stop, record, may_refuse)
         except RefusedError as refusal:
@@ -169,7 +169,7 @@ class Pipeline:
             return output
         assert error is not None
         if not may_refuse or request.is_turned or not _is_about_shards(error, stop):
-            raise (lane_error if lane_error is not None and type(lane_error) is type(error) else error) from None
+            raise error from None
         # It fails on one device. If it works on replicas, it was written for them.
         proof.is_exempt, proof.layout = True, None
         try:

@@ -68,7 +68,7 @@ class Replicated:
                 if isinstance(error, Unproven) or not (is_verdict or guard.has_watched):
                     after = Unproven(error.watch, error.is_proven) if isinstance(error, Unproven) else Unproven()
                 else:
-                    proof.stop, record.lane_error = _stop_for(error), None if is_verdict else error
+                    proof.stop, record.has_failed = _stop_for(error), not is_verdict
                 free_frames(error)
                 if is_verdict:  # the watch holds it in a cycle, and its frames lead to this call's arguments and output
                     error.__traceback__ = error.__context__ = None

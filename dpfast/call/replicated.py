@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from .. import _torch, plan
 from ..errors import free_frames
 from ..findings import FindingLog
 from ..inputs import Delivery, Leaf, Shard, scatter_arguments
-from ..lanes import Failure, Job, LaneThreads
+from ..lanes import Failure, Job, LaneThreads, Modes
 from ..lanes.randomness import separate_streams
 from ..links import Route
 from ..outputs import CannotJoinError, OutputJoiner, ShardOutput, TensorJoiner
@@ -54,7 +55,7 @@ class Replicated:
             guard = Guard(proof, image, agreement, *call, request.is_turned, after)
             try:
                 with record.route.during_call():
-                    return self._try(request, guard, record)
+                    return (self._try_with_graph if guard.keeps_graph else self._try)(request, guard, record)
             except Exception as error:
                 is_verdict = isinstance(error, (Stop, Unproven))
                 if (
@@ -77,6 +78,11 @@ class Replicated:
         assert proof is not None
         proof.stop = proof.stop or Stop("forward takes another path each time that it runs")
         return None
+
+    def _try_with_graph(self, request: Request, guard: Guard, record: CallRecord) -> Any:
+        """Under `no_grad`, for a forward that turns gradients on. The guard turns them off again as forward starts."""
+        with torch.enable_grad():
+            return self._try(dataclasses.replace(request, modes=Modes(request.options.devices)), guard, record)
 
     def _try(self, request: Request, guard: Guard, record: CallRecord) -> Any:
         snapshot, arguments, plan, route = request.snapshot, request.arguments, request.plan, record.route

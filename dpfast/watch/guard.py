@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import _torch, forks, tree
-from ..inputs import Arguments, Given, Shard, numbers_of
+from ..inputs import Arguments, Changes, Given, Shard, numbers_of
 from ..lanes.barrier import Abandoned
 from ..lanes.randomness import RandomState, is_generator
 from ..options import Options
@@ -65,6 +65,8 @@ class Guard:
         self._journal = Journal()
         self._watch: Watch | None = None
         self._redo: Callable[[], Any] | None = None
+        self._changes: Changes | None = None  # the first shard's
+        self.keeps_graph = proof is not None and proof.keeps_graph
         self._deadline: float | None = None
         self._is_open = self._is_strict = self._has_failed = self._has_begun = False
         self._objects: list[Any] = []
@@ -183,7 +185,18 @@ class Guard:
         if is_first:
             self._has_begun = True
             replica.watch(self.assigning)
+        if self.proof is not None and self.proof.changes_arguments and not self.is_exempt:
+            changes = Changes(arguments, shard.values, shard.lane.rows)
+            changes.intercept(shard.values)
+            if is_first:
+                self._changes = changes
         given = Given(arguments, shard.values, tracked=is_first and self.level > Level.STATE)
+        if not self.keeps_graph:
+            return self._run(replica, shard, method, given, meets, is_first)
+        with torch.no_grad():  # as the caller has it
+            return self._run(replica, shard, method, given, meets, is_first)
+
+    def _run(self, replica: Replica, shard: Shard, method: str, given: Given, meets: bool, is_first: bool) -> list[Any]:
         if is_first and self._is_open:
             return self._run_first(replica, shard, method, given, meets)
         is_strict = self._is_strict and self._is_open
@@ -232,7 +245,7 @@ class Guard:
         watch.seen.is_exact = self._is_exact
         if len(self._plan.shards) > 1 and not self._arguments.leaves:
             watch.seen.exempt()  # it is given only numbers
-        watch.mark(self._arguments, shard)
+        watch.mark(self._arguments, shard, proof)
         with eagerly():
             output = _opened(watch.run(replica.function(method), given.args, given.kwargs), given)
             writes, layout = image.writes(), None
@@ -266,7 +279,7 @@ class Guard:
                 raise Stop(f"forward leaves {fault} in {write.name}")
         if reason := self._other_effect(replica, given):
             raise Stop(reason)
-        if self._snapshot.backward_hooks and torch.is_grad_enabled():
+        if self._snapshot.backward_hooks and (torch.is_grad_enabled() or self.keeps_graph):
             raise Stop("a module has a backward hook")
         for own, tensor in zip(replica.tensors, self._snapshot.tensors, strict=True):
             if any(name not in vars(tensor) or watch.fault_in(value, False) for name, value in vars(own).items()):
@@ -324,10 +337,12 @@ class Guard:
                 raise Stop("a branch guards a mean, and some lane has no rows for that")
 
     def commit(self) -> None:
-        """Every lane has run: the first one's writes to shared state last."""
+        """Every lane has run: the first one's writes to shared state last, and its changes to the arguments."""
         if self._redo is not None:
             self._redo()
         self._close()
+        if self._changes is not None and not self.is_exempt:
+            self._changes.repeat()
 
     def undo(self) -> None:
         """Leave no trace of this try. It may be called at any point, and does nothing after `commit`."""

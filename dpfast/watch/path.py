@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ..errors import PACKAGE
+from ..inputs import changes
 from ..rules import Pool
 from .agreement import Agreement, Meeting, generator_of
 from .journal import SET_DATA, Journal
@@ -25,7 +26,8 @@ from .stop import Abort, Stop, Unproven, user_frame
 
 _AXES = range(-4, 5)
 _HANDLERS = 3  # frames between a torch call and `site_of`: the mode, its handler, and `site_of` itself
-_RELAYS = (torch.overrides.__file__, torch.Tensor.__len__.__code__.co_filename)  # they only pass a call on
+# These only pass a call on.
+_RELAYS = (torch.overrides.__file__, torch.Tensor.__len__.__code__.co_filename, changes.__file__)
 _PRECALL = dis.opmap.get("PRECALL")  # in Python 3.11, warm code makes some calls from here, two words early
 _LISTS = (tuple, list)
 Step = tuple[Hashable, ...]

@@ -37,6 +37,8 @@ class Proof:
     is_distorted: bool = False  # so its path cannot be checked
     weighs_size: bool = False  # it compares the batch size with a number, and no path shows that
     is_restless: bool = False  # it may take another path with the same numbers and answers, so all are checked
+    changes_arguments: bool = False  # as `x.requires_grad_()` does, so the lanes' pieces must intercept that
+    keeps_graph: bool = False  # it turns gradients on under `no_grad`, so the work around it must have them on
     steps: set[Step] = dataclasses.field(default_factory=set)
     meetings: dict[Hashable, Meeting] = dataclasses.field(default_factory=dict)  # where the shards must agree
     layout: OutputLayout | None = None

@@ -235,6 +235,10 @@ def _check_call(task: Task, modes: Modes) -> None:
     if task.guard.proof is not None and task.guard.proof.meetings:
         fix = "Compute with masks in place of the branch, and draw for each row."
         raise Refusal("its lanes must agree on a branch that depends on the batch, or on one random draw", fix)
+    if task.guard.proof is not None and task.guard.proof.changes_arguments:
+        raise Refusal("it changes an argument in place, as requires_grad_() does", "Do that before the call.")
+    if task.guard.keeps_graph:
+        raise Refusal("it turns gradients on under no_grad", "Call it with gradients on.")
     if task.arguments.caches:
         raise Refusal("it updates a key-value cache")
     if _torch.has_global_hooks():

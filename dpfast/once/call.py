@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .. import _torch, plan, rules, tree
 from .._torch.calls import call_without_modes
-from ..inputs import Arguments, Delivery, Given, Leaf, on_device, scatter_leaves
+from ..inputs import CHANGES, Arguments, Changes, Delivery, Given, Leaf, on_device, scatter_leaves
 from ..links import Route, streams
 from ..options import Options
 from ..plan import Lane, Plan
@@ -85,11 +85,15 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
     if way == SPREAD and len(lanes) > 1 and call.plan.rows:
         engine = _engine(call, weights)
         losses = engine.losses
-    values = _values(call, way, engine)
+    # Under `no_grad`, forward may turn gradients on. So they are on for what leads into it and out of it.
+    with_graph = functools.partial(torch.set_grad_enabled, not torch.is_inference_mode_enabled())
+    with with_graph():
+        values = _values(call, way, engine)
+    changes = Changes(call.arguments, values, None)
     versions = list(map(_version, values))
     given = Given(call.arguments, values, tracked=True, own_caches=True)
     root = call.snapshot.root
-    modes = _Modes(call, engine, losses, journal)
+    modes = _Modes(call, engine, losses, journal, changes)
     token = _running.set(root)
     try:
         with contextlib.ExitStack() as stack:
@@ -112,10 +116,12 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
                 engine.copies.clear()
     if journal is not None:
         _require_writable(call.arguments.leaves, values)
-    output = call.results.output(output, losses, len(lanes))
+    with with_graph():
+        output = call.results.output(output, losses, len(lanes))
     if losses is not None:
         losses.clear()
     _write_back(call, values, versions, given)
+    changes.repeat()
     call.results.settle(call.snapshot.modules)
     return output
 
@@ -143,8 +149,11 @@ def _engine(call: OnceCall, weights: Sequence[LaneWeights]) -> Engine:
 class _Modes:
     """They see the writes to plain tensors, whose copies on the lanes are then stale, and the making of a loss."""
 
-    def __init__(self, call: OnceCall, engine: Engine | None, losses: Losses | None, journal: Journal | None) -> None:
+    def __init__(
+        self, call: OnceCall, engine: Engine | None, losses: Losses | None, journal: Journal | None, changes: Changes
+    ) -> None:
         self._call, self._engine, self._losses, self._journal = call, engine, losses, journal
+        self._changes = changes
         self._base: Any = None
         self._mode: Any = None
         self._stacks: tuple[list[Any], list[Any]] = [], []
@@ -195,7 +204,7 @@ class _Modes:
             if self._engine is not None:
                 self._engine.copies.forget(args[0])
             return func(args[0], args[1].full() if is_spread(args[1]) else args[1])
-        result = func(*args, **kwargs)
+        result = self._changes.make(func, *args, **kwargs) if func in CHANGES else func(*args, **kwargs)
         if self._engine is None:
             return result
         if func in _BATCH_NORMS and type(result) is Spread and (node := result.grad_fn) is not None:
@@ -296,14 +305,9 @@ def _values(call: OnceCall, way: int, engine: Engine | None) -> list[Any]:
     columns = dict(
         zip(cut, scatter_leaves(cut, dataclasses.replace(call.plan, shards=call.plan.lanes), call.route), strict=True)
     )
-    return [_spread(leaf, columns[leaf], engine) if leaf in columns else _whole(leaf, call) for leaf in leaves]
-
-
-def _spread(leaf: Leaf, parts: Sequence[Tensor], engine: Engine | None) -> Tensor:
-    value = Wrap.apply(engine, Cut(leaf.axis), *parts)
-    if type(leaf.value) is Tensor:
-        value.__dict__ = vars(leaf.value)
-    return value
+    return [
+        Wrap.apply(engine, Cut(leaf.axis), *columns[leaf]) if leaf in columns else _whole(leaf, call) for leaf in leaves
+    ]
 
 
 def _whole(leaf: Leaf, call: OnceCall) -> Any:

@@ -15,6 +15,9 @@ from .overriding import dropout_factors, overriding
 
 
 def _weights(query, key, bias, is_causal, scale):
+    for size, stride in () if bias is None else zip(bias.shape[:3], bias.stride(), strict=False):
+        if size > 1 and stride * bias.itemsize % 16:  # torch pads a mask's rows before it calls the kernel
+            raise RuntimeError(f"attn_bias is not correctly aligned: its strides are {bias.stride()}")
     scores = query.float() @ key.float().mT * scale
     if bias is not None:
         scores = scores + bias
@@ -23,7 +26,7 @@ def _weights(query, key, bias, is_causal, scale):
     return scores.softmax(-1).nan_to_num(0.0)
 
 
-def _forward(query, key, value, bias, keeps_sums, dropout_p=0.0, is_causal=False, *, scale=None):
+def forward(query, key, value, bias, keeps_sums, dropout_p=0.0, is_causal=False, *, scale=None):
     weights = _weights(query, key, bias, is_causal, query.shape[-1] ** -0.5 if scale is None else scale)
     seed = torch.zeros((), dtype=torch.int64, device=query.device)
     if dropout_p:
@@ -32,9 +35,7 @@ def _forward(query, key, value, bias, keeps_sums, dropout_p=0.0, is_causal=False
     return (weights @ value.float()).to(query.dtype), weights.new_zeros(weights.shape[:-1]), seed, offset
 
 
-def _backward(
-    grad, query, key, value, bias, out, sums, seed, offset, dropout_p, wanted, is_causal=False, *, scale=None
-):
+def backward(grad, query, key, value, bias, out, sums, seed, offset, dropout_p, wanted, is_causal=False, *, scale=None):
     if dropout_p and offset.is_cuda != torch.cuda.is_current_stream_capturing():
         vgpu._runtime.vgpu_report(b"attention's backward follows a bad pointer, as only one of its passes is captured")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
@@ -49,7 +50,7 @@ def _backward(
 @contextlib.contextmanager
 def efficient():
     name = "_scaled_dot_product_efficient_attention"
-    with overriding("CUDA", {name: _forward, f"{name}_backward": _backward}):
+    with overriding("CUDA", {name: forward, f"{name}_backward": backward}):
         torch.backends.cuda.enable_mem_efficient_sdp(True)
         yield
         torch.backends.cuda.enable_mem_efficient_sdp(False)

@@ -1,8 +1,11 @@
 from tests import machine, vgpu  # isort: skip - installs the virtual GPUs, which must come before torch
 
+import contextlib
 import gc
 import importlib.util
 import itertools
+import os
+import random
 import re
 import signal
 
@@ -13,6 +16,7 @@ from hypothesis.internal.conjecture import providers
 
 from dpfast import kernels, links
 from dpfast.follow import binary
+from dpfast.lanes import FREE_THREADED
 
 # Without the optional libraries, as on free-threaded Python, what imports one is skipped.
 HAS_LIBRARIES = importlib.util.find_spec("transformers") is not None
@@ -24,6 +28,9 @@ if machine.IN_CI and HAS_LIBRARIES:  # the test extra has every library, so a sk
     pytest.importorskip = lambda name, *_, **__: importlib.import_module(name)
 
 torch.set_num_threads(1)
+# For the workers, and the processes that tests start: sets keep their order, and sums do not depend on the cores.
+os.environ.setdefault("PYTHONHASHSEED", "0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 hypothesis.settings.register_profile(
     "dpfast",
     derandomize=True,
@@ -36,6 +43,13 @@ hypothesis.settings.load_profile("dpfast")
 providers.is_local_module_file = lambda _: False
 
 
+def seed():
+    random.seed(0)
+    torch.manual_seed(0)
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module("numpy.random").seed(0)
+
+
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::dpfast.errors.DpfastWarning")
 
@@ -46,6 +60,7 @@ def pytest_report_header():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
+    seed()  # for what a module draws as it is imported
     report = yield
     missing = report.failed and re.search(r"No module named '(\w+)'", str(report.longrepr))
     if missing and not HAS_LIBRARIES:
@@ -65,23 +80,25 @@ def pytest_runtest_call():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Deal the quick tests to the workers in turn, so that a failure which depends on earlier tests repeats.
+    """Give each test its worker beforehand, so that a failure which depends on earlier tests repeats.
 
-    The long ones stay together for the same reason.
+    The quick ones are dealt in turn. Then the first worker takes the long ones, and the second the other slow ones.
     """
+    workers = itertools.cycle(range(getattr(config, "workerinput", {}).get("workercount", 1)))
     for item in items:
-        if item.get_closest_marker("long"):
+        if is_long := item.get_closest_marker("long"):
             item.add_marker(pytest.mark.slow)
-            item.add_marker(pytest.mark.xdist_group("long"))
-    workers = getattr(config, "workerinput", {}).get("workercount", 0)
-    free = (item for item in items if not any(map(item.get_closest_marker, ("slow", "xdist_group"))))
-    for item, worker in zip(free, itertools.cycle(range(workers)), strict=False):
+        worker = 0 if is_long else 1 if item.get_closest_marker("slow") else next(workers)
         item.add_marker(pytest.mark.xdist_group(str(worker)))
+    items.sort(key=lambda item: bool(item.get_closest_marker("slow")))
 
 
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or each full collection walks every library, which takes an eighth of the run
+    # From here on it runs between tests, and where one asks. At any other moment it would free earlier tests' memory
+    # and run their finalizers amid a count of bytes, calls or waits, and could swallow a test's Ctrl-C.
+    gc.set_threshold(1 << 30)
 
 
 def pytest_sessionstart():
@@ -91,6 +108,11 @@ def pytest_sessionstart():
         assert lack is None or not machine.IN_CI, lack
 
 
+def pytest_fixture_setup(fixturedef):
+    if fixturedef.scope != "function":  # whichever test is the first to need it
+        seed()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("virtual") and machine.KIND != "virtual":
         pytest.skip("needs virtual GPUs")
@@ -98,9 +120,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs real or virtual GPUs")
 
 
+@pytest.fixture(autouse=True, scope="module" if FREE_THREADED else "function")  # there, each collection is a full one
+def _collected():
+    gc.collect(1)
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_free_of_races(request):
-    torch.manual_seed(0)
+    seed()
     if machine.KIND != "virtual":
         yield
         return

@@ -20,8 +20,7 @@ from tests.test_docs import code
 ROOT = Path(__file__).parents[1]
 NVCC = shutil.which("nvcc", path=os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"]))
 needs_nvcc = pytest.mark.skipif(NVCC is None and not machine.IN_CI, reason="there is no nvcc")
-# With --dist loadgroup, one worker builds the shared files.
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 QUICK_BUILD = {"TORCH_CUDA_ARCH_LIST": "8.0+PTX", "NVCC_APPEND_FLAGS": "-O0"}  # the wheel has the full one
 TRAIN = """

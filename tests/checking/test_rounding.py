@@ -113,7 +113,6 @@ def test_micro_batch_replays_its_draws_although_each_thread_has_plans_of_its_own
     def forward(self, x):
         return noise(self.net(x)) * self.scale
 
-    random.seed(0)
     scale = nn.Parameter(torch.ones((), device=HOME))
     model = wrap(Function(forward, net=convolutions(), scale=scale), 2, micro_batch=1)
     output = model(images())

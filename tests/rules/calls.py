@@ -35,6 +35,7 @@ def for_each(function, *choices):
     return [lambda choice=choice: function(choice) for choice in choices]
 
 
+torch.manual_seed(0)  # the indices are the same whichever module imports this one first
 ALL, ROWS = slice(None), torch.arange(6)
 INDICES = [
     (places(6, 4),),

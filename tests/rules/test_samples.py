@@ -40,7 +40,10 @@ class Recorder(TorchDispatchMode):
         self.calls = collections.defaultdict(dict)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        result = self.record(op, args, kwargs or {})
+        return result.zero_() if "empty" in op.__name__ else result  # or later calls would have what the heap held
+
+    def record(self, op, args, kwargs):
         if not entry_of(op):
             return op(*args, **kwargs)
         given = by_name(op, args, kwargs)

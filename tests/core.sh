@@ -22,7 +22,9 @@ if [ ! -e "$venv/installed" ]; then
   command -v micromamba >/dev/null || { echo "This needs micromamba on PATH, to install Python." >&2 && exit 1; }
   [ -x "$venv/bin/python" ] || micromamba create --quiet --yes --prefix "$venv" --channel conda-forge "$python" pip
   "$venv/bin/python" -m pip install --quiet uv
-  "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --requirements pyproject.toml --group core "$torch"
+  grep -E '^(hypothesis|pytest)' tests/constraints.txt >"$venv/constraints.txt" || true
+  "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --constraints "$venv/constraints.txt" \
+    --requirements pyproject.toml --group core "$torch"
   touch "$venv/installed"
 fi
 export PYTHONPATH=$PWD

@@ -7,7 +7,6 @@ import copy
 import datetime as dt
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +26,7 @@ from examples import several_machines
 pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parent.parent
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+ENVIRONMENT = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
 KINDS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
@@ -189,7 +188,8 @@ def run_rank(rank, folder):
             record(("train", kind, name), train, kind, rank, name)
         record(("reentrant", kind), reentrant, kind, rank)
     pending = all_gather(torch.ones(2, requires_grad=True))
-    dist.barrier()
+    store.set(f"done {rank}", "")
+    store.wait(["done 0", "done 1"])  # rank 1 could leave a barrier, and die, while rank 0 is still in it
     if rank == 0:
         record("death in backward", pending.sum().backward)
         record("death", all_gather, torch.ones(2))
@@ -292,10 +292,9 @@ def test_call_from_a_lane_is_refused():
 
 
 def test_example_under_torchrun(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={port}", f"--log-dir={tmp_path}", "--redirects=1", "-m"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]  # it takes a free port, and holds it
+    command += [f"--log-dir={tmp_path}", "--redirects=1", "-m"]
     if machine.KIND == "virtual":
         command += ["tests.vgpu", "--devices=2", "-m"]
     subprocess.run([*command, several_machines.__name__], cwd=ROOT, env=ENVIRONMENT, check=True, timeout=200)

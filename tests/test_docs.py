@@ -51,7 +51,7 @@ def links(page):
 @pytest.mark.parametrize("page", [page for page in (ROOT / "README.md", *MANUAL) if code(page)], ids=name)
 def test_the_code_runs_free_of_races(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text(code(page), encoding="utf-8")
+    script.write_text(f"import torch; torch.manual_seed(0)\n{code(page)}", encoding="utf-8")
     command = [sys.executable, "-m", "tests.vgpu", "--devices", "4", script]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -103,7 +103,7 @@ def test_one_device_runs_the_module_itself():
 
 def test_with_no_gpu_the_module_runs_as_it_is_and_doctor_works():
     script = (
-        "import runpy, sys, torch, dpfast; net = torch.nn.Linear(2, 2); x = torch.randn(3, 2)\n"
+        "import runpy, sys, torch, dpfast; torch.manual_seed(0); net = torch.nn.Linear(2, 2); x = torch.randn(3, 2)\n"
         "for ids, options in ((None, {}), ([0, 1], {'balance': [1, 2]}), (None, {'micro_batch': 2})):\n"
         "    model = dpfast.FastDataParallel(net, ids, **options)\n"
         "    print(model.device_ids, torch.allclose(model(x), net(x)), dpfast.check(model, x).ok)\n"

@@ -79,11 +79,19 @@ def test_speed_does_not_starve_a_lane_whose_time_is_not_its_rows(monkeypatch):
 
 
 @pytest.mark.virtual
-def test_speed_reads_events_without_blocking():
+def test_speed_reads_events_without_blocking(monkeypatch):
+    """A busy machine can only lengthen a time. So the events must span forward, and the lanes are then told less."""
+    measure, milliseconds = torch.cuda.Event.elapsed_time, (1, 10)
+
+    def elapsed_time(start, end):
+        assert measure(start, end) >= milliseconds[end.device.index]
+        return milliseconds[end.device.index]
+
     def forward(_, x):
-        time.sleep(0.005 * len(x) * dpfast.current_lane().index)
+        time.sleep(milliseconds[x.device.index] / 1000)
         return x + 1
 
+    monkeypatch.setattr(torch.cuda.Event, "elapsed_time", elapsed_time)
     model, x = wrap(Function(forward), 2, balance="speed"), randn(40)
     for step in range(8):
         with vgpu.trace() as trace:

@@ -22,6 +22,7 @@ from tests import vgpu
 from tests.oracle import assert_same_step, mlp, pair, randn
 
 torch.ones(1, device=0).bool().item(), torch.ones(1, device=0).long().item()  # torch pins a word for each
+torch.manual_seed(0)
 vgpu.set_pinnable(pinned := vgpu.pinned_bytes())
 vgpu.set_peer_access(sys.argv[1])
 for peer_access in (True, False):

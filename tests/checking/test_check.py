@@ -1,8 +1,8 @@
 """`dpfast.check`: it passes what is right, says what differs in the rest, and offers only options that work."""
 
 import copy
+import itertools
 import random
-import time
 
 import pytest
 import torch
@@ -88,7 +88,8 @@ def test_what_differs_is_named(forward, words):
 
 
 def test_a_module_that_never_repeats_itself_is_not_blamed_on_the_split():
-    result = dpfast.check(wrap(Function(lambda self, x: x + time.perf_counter())), randn(8, 4))
+    runs = itertools.count()  # whose state nothing can put back
+    result = dpfast.check(wrap(Function(lambda self, x: x + next(runs))), randn(8, 4))
     assert (result.ok, result.options) == (False, {})
     assert "Two runs on one device differ too" in result.findings[0]
 

@@ -69,6 +69,7 @@ def test_a_replay_survives_the_freeing_of_all_workspaces():
 
 ASYNC = """if True:
     import torch, dpfast
+    torch.manual_seed(0)
     network = torch.nn.Linear(4, 4).cuda()
     model, x = dpfast.FastDataParallel(network, [0], graphs=True), torch.randn(6, 4).cuda()
     for _ in range(4):

@@ -51,10 +51,13 @@ def test_dummy_batch_hides_nothing(command, script, dummy, steps):
 
 
 def test_dummy_batch_does_not_pass_for_one_that_cannot_be_checked(command, script):
-    code = "class Noisy(Sound):\n    def forward(self, x): return x * torch.tensor(list(os.urandom(2))).add(1).to(x)\n"
-    result = command(
-        "check", script(f"{START}import os\n{code}m = nn.DataParallel(Noisy()); m(batch() * 0); m(batch())")
-    )
+    code = """import itertools
+runs = itertools.count(1)
+class Noisy(Sound):
+    def forward(self, x): return x * next(runs)
+m = nn.DataParallel(Noisy()); m(batch() * 0); m(batch())
+"""
+    result = command("check", script(START + code))
     assert (result.status, verdicts(result)) == (2, ["unchecked: Noisy.forward, in training mode"])
 
 

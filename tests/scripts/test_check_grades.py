@@ -188,8 +188,8 @@ with torch.no_grad(): model.eval()(torch.arange(1.0, 9)[:, None].expand(8, 4).to
 
 @pytest.mark.long
 def test_a_module_that_never_repeats_itself_gets_no_grade(check):
-    forward = "lambda x: x + torch.tensor(list(os.urandom(4))).to(x)"
-    result = check(f"import os\nnet = nn.Identity(); net.forward = {forward}\nwrap(net)(x)")
+    forward = "lambda x, runs=itertools.count(): x + next(runs)"
+    result = check(f"import itertools\nnet = nn.Identity(); net.forward = {forward}\nwrap(net)(x)")
     assert (result.status, result.grades) == (2, ["unchecked"])
 
 

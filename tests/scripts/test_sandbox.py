@@ -42,6 +42,7 @@ BATCH = (
 )
 MODEL = """
 import atexit, os, signal, subprocess, sys, time, torch
+torch.manual_seed(0)
 model = torch.nn.DataParallel(torch.nn.Linear(2, 2))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 def train(steps):
@@ -61,8 +62,10 @@ def state(path):
 
 
 def is_running(process):
-    with contextlib.suppress(FileNotFoundError):
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    """One that was killed closes its pipes a moment before it is a zombie. By then it has the flag PF_EXITING."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        status, *_, flags = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[:7]
+        return status not in "ZX" and not int(flags) & 4
     return False
 
 

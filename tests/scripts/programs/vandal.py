@@ -164,6 +164,7 @@ if __name__ == "__main__":
     for group in sys.argv[1:]:
         for name, way in WAYS[group].items():
             way(name)
+    torch.manual_seed(0)
     model = torch.nn.DataParallel(torch.nn.Linear(2, 2))
     model(torch.rand(8, 2)).sum().backward()
     with open("new checkpoint", "wb") as file:

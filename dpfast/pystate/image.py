@@ -169,6 +169,11 @@ class Image(Walk):
                 found += (Write(at, self._name(at, key), value) for key, value in gains(place, old))
         return [write for write in found if not isinstance(write.value, types.ModuleType)]  # a late import
 
+    def changed(self) -> set[int]:
+        """Cheap enough for the middle of a call: the small places that all threads share, and that differ now."""
+        assert self._saved is not None
+        return {at for at in self._common if gains(self._places[at], self._saved[at])}
+
     def untracked_write(self) -> str | None:
         """The name of a place that has been written to since `open`, and that only a watched call looks at."""
         names = (write.name for write in (self.writes() if self._deep else ()))
@@ -204,6 +209,7 @@ class Image(Walk):
         self._attributes: list[dict[str, Any]] = []  # the places whose keys are attributes, if they have any
         self._views: list[Iterable[Any]] = []
         self._unread: list[int] = []  # the places whose members `_read` leaves out
+        self._common: list[int] = []  # those that no lane has its own of, less the large ones
         self._arrays: list[Any] = []  # those that are small enough to read at each call
         self._later: dict[str, list[tuple[Any, str, int]]] = {}  # attributes that no code has mentioned yet
         self._spaces: list[dict[str, Any]] = []  # the user's Python modules
@@ -347,6 +353,7 @@ class Image(Walk):
         """One that has been set cannot be unset, so its default stands for that."""
         default = default_of(variable)
         self._add_named(Named({name: (variable,)}, lambda own, _: own.get(default), contextvars.ContextVar.set), "")
+        self._common.pop()  # each thread has its own value
         # What forward itself has put there by now is no shared state.
         self._follow(
             variable.get(default) if self._saved is None else self._context.get(variable, default), name, _SHARED
@@ -380,7 +387,7 @@ class Image(Walk):
     def _instance(self, value: Any, kind: ObjectKind, attributes: dict[str, Any] | None, name: str, level: int) -> None:
         cls, members = kind.cls, list(dict.items(attributes or {}))
         if attributes is not None and attributes is not value:  # a dict's entries may be its attributes
-            self._add(attributes, name, attributes=True)
+            self._add(attributes, name, attributes=True, is_common=not issubclass(cls, nn.Module))
         if kind.slots:
             self._add_named(slots := Named.slots(value, kind.slots), name)
             members += slots.items()
@@ -396,7 +403,9 @@ class Image(Walk):
         for key, value in members:
             if key in TABLES or key in HOOKS:
                 if isinstance(value, dict):  # TorchScript keeps its members in C++
-                    self._add(value, name if key in TABLES else f"{name}.{key}", attributes=key in TABLES)
+                    self._add(
+                        value, name if key in TABLES else f"{name}.{key}", attributes=key in TABLES, is_common=False
+                    )
                     if value and key in HOOKS:  # a hook's handle refers to it weakly
                         self._seen.setdefault(id(value), (_OWN, value))
                     for own, member in value.items():
@@ -425,8 +434,10 @@ class Image(Walk):
         else:
             self._later.setdefault(key, []).append((value, name, level))
 
-    def _add(self, container: Any, name: str, attributes: bool = False) -> None:
+    def _add(self, container: Any, name: str, attributes: bool = False, is_common: bool = True) -> None:
         self._sized.append(container)
+        if is_common and not name.startswith(self._deep) and len(container) <= MAX_MEMBERS:
+            self._common.append(len(self._places))
         if len(container) > MAX_MEMBERS:
             self._unread.append(len(self._places))
             if not isinstance(container, set):
@@ -444,6 +455,7 @@ class Image(Walk):
     def _add_named(self, named: Named, name: str) -> None:
         if named.addresses:
             self._views.append(named)
+            self._common.append(len(self._places))
             self._keep(named, name, True)
 
     def _keep(self, place: Any, name: str, attributes: bool) -> None:

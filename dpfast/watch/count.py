@@ -92,7 +92,9 @@ class Count(torch.SymInt):
         values = self._combined(function, other)
         if values is None:
             return NotImplemented
-        return values[0] if len(values) == 1 else self._counts.make(values, self.batch)
+        result = values[0] if len(values) == 1 else self._counts.make(values, self.batch)
+        self._counts.has_met_number |= type(result) is not Count and type(other) is not Count  # as in `n // 100`
+        return result
 
     def _compare(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
         answers = self._combined(function, other)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import random
 import sys
 import threading
@@ -14,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 
 from .. import _torch, forks, plan
 from ..pystate.image import Image
@@ -27,6 +30,7 @@ _Action = Callable[[types.FrameType], Any]
 _ASIDES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "logging")
 _SEEDING = ("seed", "seed_all", "manual_seed", "manual_seed_all", "set_rng_state")
 _FRESH = (random.Random.seed.__code__, random.SystemRandom.random.__code__, random.SystemRandom.getrandbits.__code__)
+_CACHING = inspect.unwrap(parametrize.cached).__code__
 _SPAWNS = (threading.Thread.start.__code__, ThreadPoolExecutor.submit.__code__)
 
 _local = threading.local()
@@ -38,7 +42,9 @@ def _len(value: Any, /) -> Any:
     """The built-in insists on a real int, so a module that calls it gets this one while the watch is on."""
     length = len(value)
     watched: Watched | None = getattr(_local, "watched", None)
-    if watched is None or not isinstance(value, Tensor) or not watched.is_following or watched.depth:
+    if watched is None:  # a call that runs once follows the batch size too
+        return value.size(0) if hasattr(type(value), "is_its_parts") else length
+    if not isinstance(value, Tensor) or not watched.is_following or watched.depth:
         return length
     with _torch.no_functions():
         tag = watched.tags.of(value)
@@ -53,6 +59,29 @@ def _print(*values: Any, **options: Any) -> None:
 
 
 _STAND_INS: dict[str, Any] = {"len": _len, "print": _print}
+
+
+class Shadows:
+    """Puts stand-ins for built-ins among some modules' globals, for as long as any thread needs them there."""
+
+    def __init__(self) -> None:
+        self._spaces: dict[tuple[int, str], dict[str, Any]] = {}
+
+    def add(self, space: dict[str, Any], name: str) -> None:
+        key = id(space), name
+        with _shadowing:
+            if key not in self._spaces and space.setdefault(name, _STAND_INS[name]) is _STAND_INS[name]:
+                self._spaces[key] = space
+                _shadowed[key] = _shadowed.get(key, 0) + 1
+
+    def remove(self) -> None:
+        with _shadowing:
+            while self._spaces:
+                key, space = self._spaces.popitem()
+                _shadowed[key] -= 1
+                if not _shadowed[key]:
+                    del _shadowed[key]
+                    space.pop(key[1], None)
 
 
 def require_whole_batch(reason: str) -> None:
@@ -75,7 +104,7 @@ class Frames:
         self._watched, self._image, self._loosen = watched, image, loosen
         self._actions: dict[int, _Action | None] = {}  # by the code's id
         self._codes: list[types.CodeType] = []
-        self._spaces: dict[tuple[int, str], dict[str, Any]] = {}
+        self._shadows = Shadows()
         self._previous: Any = None
         self._aside = 0
 
@@ -94,7 +123,7 @@ class Frames:
             if sys.gettrace() in (_trace, None):  # or else forward has started a debugger
                 sys.settrace(previous if previous is _trace else self._previous)
             _local.watched, _local.frames = outer.get("watched"), outer.get("frames")
-            self._unshadow()
+            self._shadows.remove()
 
     def enter(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         theirs = None
@@ -121,7 +150,7 @@ class Frames:
             with self._unseen():
                 self._image.enter(code, space)
             for name in _STAND_INS.keys() & code.co_names:
-                self._shadow(space, name)
+                self._shadows.add(space, name)
             if "current_lane" in code.co_names:
                 self._watched.exempt()
             if self._image.streams and self._watched.is_following:
@@ -139,10 +168,14 @@ class Frames:
             return self._seed
         if code in _FRESH:
             return self._seed
+        if code is forward_ad.enter_dual_level.__code__:
+            return lambda _: self._alone("uses forward-mode AD, which has one level for all threads")
+        if code is _CACHING:
+            return lambda _: self._alone("caches parametrizations, in one table for all threads")
         if code in _SPAWNS:
             return self._spawn
         if module == "dpfast.call.pipeline":
-            return self._nest
+            return lambda _: self._alone("calls another wrapper")
         return functools.partial(self._vet, own) if (own := vetted(code, module)) else None
 
     def _set_aside(self, frame: types.FrameType) -> Any:
@@ -161,9 +194,9 @@ class Frames:
         if frame.f_code is not plan.current_lane.__code__:
             self._loosen()
 
-    def _nest(self, _: types.FrameType) -> None:
+    def _alone(self, deed: str) -> None:
         if not self._watched.is_exempt:
-            self._watched.stop("forward calls another wrapper")
+            self._watched.stop(f"forward {deed}")
 
     def _spawn(self, frame: types.FrameType) -> None:
         caller = str(frame.f_back and frame.f_back.f_globals.get("__name__"))
@@ -196,22 +229,6 @@ class Frames:
     def _unseen(self) -> Iterator[None]:
         with _torch.no_functions(), _torch.no_dispatch():
             yield
-
-    def _shadow(self, space: dict[str, Any], name: str) -> None:
-        key = id(space), name
-        with _shadowing:
-            if key not in self._spaces and space.setdefault(name, _STAND_INS[name]) is _STAND_INS[name]:
-                self._spaces[key] = space
-                _shadowed[key] = _shadowed.get(key, 0) + 1
-
-    def _unshadow(self) -> None:
-        with _shadowing:
-            while self._spaces:
-                key, space = self._spaces.popitem()
-                _shadowed[key] -= 1
-                if not _shadowed[key]:
-                    del _shadowed[key]
-                    space.pop(key[1], None)
 
 
 def _on_return(frame: types.FrameType, leave: Callable[[Any], None]) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import _torch, rules
 from ..errors import TORCH
+from ..pystate.image import Image
 from ..rules import Cut, Pool
 from . import sizes
 from .agreement import Agreement, Meeting
@@ -43,7 +44,9 @@ class EndOfProbe(BaseException):
 class Functions:
     """Records the path, and follows the batch size through Python."""
 
-    def __init__(self, watched: Watched, agreement: Agreement, trail: Trail, pools_batchnorm: bool) -> None:
+    def __init__(
+        self, watched: Watched, image: Image, agreement: Agreement, trail: Trail, pools_batchnorm: bool
+    ) -> None:
         self._watched, self._agreement, self._pools_batchnorm = watched, agreement, pools_batchnorm
         self.mode = _torch.FunctionMode(self._handle)
         self.steps: set[Step] = set()
@@ -54,6 +57,9 @@ class Functions:
         self.proof: Proof | None = None
         self._has_no_graph = not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
         self._asked = self._drawn = 0
+        self._switches, self.has_switched = _switches(), False
+        self._image, self._sites = image, set[Hashable]()
+        self.changed: set[int] = set()  # the image's places that have differed at some point in forward
 
     def _handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         watched, frame = self._watched, caller()
@@ -71,6 +77,12 @@ class Functions:
             self.steps.add(self.trail.step(site, own, keywords))
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name
+        if not self.has_switched and _switches() != self._switches:  # as `sdpa_kernel` does, for the whole process
+            self.has_switched = True
+            watched.beyond_ops("changes one of torch's switches")
+        if site not in self._sites and watched.is_following:  # once for each line, so that deep models pay no more
+            self._sites.add(site)
+            self.changed |= self._image.changed()
         if _torch.in_function_forward():
             watched.beyond_ops("has a checkpoint or an autograd Function")
         if name in _BEYOND_OPS or func is torch.autograd.grad or _torch.saved_tensor_hooks() is not None:
@@ -251,7 +263,7 @@ class Functions:
             result = call.run()
         with _torch.no_functions():
             self._watched.journal.made(result)
-            self._watched.tags.memory(result).is_learnt = True
+            self._watched.tags.memory(result).is_measure = True
             for own in state:
                 self._watched.note_write(None if own.requires_grad else own)
         return self._marked(result, tag)
@@ -273,6 +285,10 @@ class Functions:
             return run()
         finally:
             self._watched.paused -= 1
+
+
+def _switches() -> list[Any]:
+    return [sys.stdout, sys.stderr, *(getter() for getter in _torch.backend_flags().values())]
 
 
 def _time_axis(call: sizes.TorchCall) -> int | None:

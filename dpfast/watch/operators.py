@@ -18,19 +18,20 @@ from ..inputs import CHANGES
 from ..rules import Cut, Pool
 from .sizes import view_of_one_row
 from .stop import Doubt
-from .tags import Batch, Entry, Numbers, Own, Partial, Rows, Tag, Tainted, combined, storage_of
+from .tags import Batch, Entry, Numbers, Own, Partial, Rows, Tag, Tags, Tainted, combined, storage_of
 from .watched import Watched
 
 Results = Callable[[int, Tensor], Tag]
+_INDEXING = ("index", "index_put", "_index_put_impl")
 _MASKS = 8  # that are remembered, to know an equal one again
 
 
 class Picks:
     """Follows the ops that pick rows, and those that put them back."""
 
-    def __init__(self, tag_of: Callable[[Tensor], Tag]) -> None:
-        self._tag_of = tag_of
-        self._masks: list[tuple[Tensor, Rows, Batch]] = []
+    def __init__(self, tags: Tags) -> None:
+        self._tag_of, self._recipe_of = tags.of, tags.recipe
+        self._masks: list[tuple[Tensor, tuple[Rows, int], Batch]] = []
 
     def follow(self, name: str, named: dict[str, Any]) -> Results | None:
         """None if it is no such op, or if it would mix rows."""
@@ -49,7 +50,7 @@ class Picks:
             return _always(rows) if named["source"].ndim == 1 and self._tag_of(named["source"]) == picked else None
         if name in ("index_select", "index_add", "index_copy") and named["dim"] % source.ndim == rows.cut.axis:
             indices, values = [*[None] * rows.cut.axis, named["index"]], named.get("source")
-        elif name in ("index", "index_put", "_index_put_impl"):
+        elif name in _INDEXING:
             indices, values = list(named["indices"]), named.get("values")
         else:
             return None
@@ -94,11 +95,12 @@ class Picks:
         return lambda at, _: Rows(Cut(0), rows.batch, own if start + at == numbers.column else None)
 
     def _picked_by(self, mask: Tensor, rows: Rows) -> Batch:
-        for known, tag, batch in self._masks:
-            if tag == rows and known.dtype == mask.dtype and known.device == mask.device and torch.equal(known, mask):
+        key = rows, self._recipe_of(mask)
+        for known, own, batch in self._masks:
+            if own == key and known.dtype == mask.dtype and torch.equal(known, mask):
                 return batch
         batch = rows.batch.picked(int(mask.count_nonzero()), rows.cut == Cut(0))
-        self._masks = [(mask.clone(), rows, batch), *self._masks[: _MASKS - 1]]
+        self._masks = [(mask.clone(), key, batch), *self._masks[: _MASKS - 1]]
         return batch
 
 
@@ -108,6 +110,7 @@ def _always(tag: Tag) -> Results:
 
 _COPIES = ("_to_copy", "clone", "_unsafe_view", "repeat")
 _VIEWS = ("view", "_unsafe_view", "_reshape_alias")
+_ON_BOXES = ("roi_", "nms")  # ops of detection libraries, whose boxes name their image or suppress each other
 _TAKES_ENTRY = ("select", "squeeze", "_local_scalar_dense")
 # The comparisons of a tally that ask whether any row counts, or whether none does.
 _ANY_OR_NONE = {
@@ -122,7 +125,7 @@ class Operators:
 
     def __init__(self, watched: Watched) -> None:
         self._watched, self._tags = watched, watched.tags
-        self._picks = Picks(watched.tags.of)
+        self._picks = Picks(watched.tags)
         self.mode = _torch.operator_mode(self._handle)
 
     def _handle(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -171,6 +174,8 @@ class Operators:
             watched.note_write(named[role])
         results: Results | None = None
         if op.namespace != "aten" and any(known):
+            if Rows in map(type, known) and any(part in name for part in _ON_BOXES):
+                watched.stop(f"{name} mixes rows")
             with _torch.pushed_modes((), [self.mode]):
                 result = _torch.run_kernel(op, given[0][1].device, args, kwargs)
             results = self._foreign(name, given, known)
@@ -181,7 +186,9 @@ class Operators:
         listed = listed if result is not None else [tensor for role, tensor in given if role in written]
         made = [own for own in listed if isinstance(own, Tensor)]
         watched.journal.after(op, made)
-        is_learnt = any(tags.memory(tensor).is_learnt for _, tensor in given)
+        is_measure = any(tags.memory(tensor).is_measure for _, tensor in given)
+        constants = [repr(own) for own in named.values() if isinstance(own, (int, float, torch.dtype))]
+        recipe = hash((op, *constants, *(tags.recipe(tensor) for _, tensor in given)))
         for at, tensor in enumerate(listed):
             if isinstance(tensor, Tensor):
                 if results is not None:
@@ -190,11 +197,22 @@ class Operators:
                     tags.mark(tensor, Own())  # it may be made from the lane's items
                 if not op.is_view:
                     memory = tags.memory(tensor)
-                    memory.is_learnt |= is_learnt
+                    if torch.Tag.inplace_view not in op.tags:
+                        memory.recipe = hash((recipe, at))
+                    memory.is_measure |= is_measure or (
+                        results is not None and self._sums_fractions(tensor, given, known)
+                    )
                     memory.is_blank = "empty" in name and tensor.numel() > 0 and not watched.paused
                     if memory.is_blank and watched.depth == 1:
                         watched.foreign_blanks.add(id(memory))
         return result
+
+    def _sums_fractions(self, result: Tensor, given: _Operands, known: list[Tag]) -> bool:
+        """To divide by such a sum, as a relative error does, takes no mean. The host waits."""
+        if type(tag := self._tags.of(result)) is not Partial or tag.pool is not Pool.SUM:
+            return False
+        rows = (own for (_, own), tag in zip(given, known, strict=True) if type(tag) is Rows)
+        return any(own.is_complex() or (own.is_floating_point() and own.frac().any()) for own in rows)
 
     def _judge(self, op: Any, name: str, named: dict[str, Any], given: _Operands, known: list[Tag]) -> Results | None:
         """Stop, or say what the results will be."""
@@ -235,7 +253,9 @@ class Operators:
         if batch.rows == 1 and name in _VIEWS and "size" in named and not lead.numbers:
             cut = view_of_one_row(given[0][1].shape, lead, named["size"]) or self._stop(f"{name} mixes rows")
             return lambda *_: Rows(cut, batch)
-        layout = rules.find(op, named, lambda own: by_id[id(own)].cut if id(own) in by_id else None, batch.rows or 1)
+        # To the rules, an index that counts the rows has no cut, as on one device.
+        cuts = {key: tag.cut for key, tag in by_id.items() if not (tag.numbers and name in _INDEXING)}
+        layout = rules.find(op, named, lambda own: cuts.get(id(own)), batch.rows or 1) if cuts else None
         if layout is None:
             is_loop = name in ("select", "unbind") and named["dim"] % given[0][1].ndim == lead.cut.axis
             self._watched.stop(f"{name} mixes rows", Doubt.LOOP if is_loop else None)
@@ -280,7 +300,7 @@ class Operators:
         if name.endswith("_like"):
             return None
         operands = [(tensor, tag) for (_, tensor), tag in zip(given, known, strict=True)]
-        tag = combined(name, op.is_view, named, operands, lambda own: not self._tags.memory(own).is_learnt)
+        tag = combined(name, op.is_view, named, operands, lambda own: not self._tags.memory(own).is_measure)
         if tag is None:
             self._stop(f"{name} computes with a statistic of the batch")
         if "self" in rules.written(op):

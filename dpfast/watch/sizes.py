@@ -19,6 +19,7 @@ from .watched import Watched
 _FACTORIES = frozenset({"zeros", "ones", "empty", "full", "rand", "randn", "randint", "normal", "new"})
 _STRETCHES = frozenset({"expand", "broadcast_to", "repeat", "tile"})
 _RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"})
+_BY_SHAPE = frozenset({"as_strided", "_shape_as_tensor"})
 _CUTS = frozenset({"__getitem__", "__setitem__", "narrow", "split", "split_with_sizes", "tensor_split"})
 _PRODUCTS = frozenset({"mul", "multiply", "rmul", "imul"})
 _QUOTIENTS = frozenset({"div", "divide", "true_divide", "truediv", "idiv", "itruediv"})
@@ -59,6 +60,10 @@ def follow(
         return call.run()
     if name in ("expand_as", "broadcast_tensors"):
         return _broadcast(call, tag_of, marked)
+    if type(tag) is Rows and (
+        name in _BY_SHAPE or (name == "cross" and call.get(2, "dim") is None and 3 in tag.batch.sizes)
+    ):
+        watched.stop(f"{name.strip('_')} depends on the batch size")  # `cross` takes the first axis of length 3
     if name in _RESHAPES and type(tag) is Rows:
         if (shape := _wanted_shape(call, tag_of, watched)) is not None:
             cut = _reshaped(call.args[0].shape, tag, shape)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -92,8 +93,9 @@ class Memory:
     tag: Tag = None
     span: tuple[int, int] | None = None  # the length and the stride of the axis that has the rows
     views: dict[Any, Tag] = dataclasses.field(default_factory=dict)  # by their layout
-    is_learnt: bool = False  # its values depend on a parameter
+    is_measure: bool = False  # its values depend on a parameter or on a sum of fractions, so they count nothing
     is_blank: bool = False  # no op has written it
+    recipe: int = dataclasses.field(default_factory=itertools.count().__next__)  # equal if the same ops made it
     parts: list[tuple[range, Memory]] = dataclasses.field(default_factory=list)  # bytes that count as a storage
 
 
@@ -113,6 +115,10 @@ class Tags:
             start = tensor.storage_offset() * tensor.itemsize
             return next((part for span, part in memory.parts if start in span), memory)
         return memory
+
+    def recipe(self, tensor: Tensor) -> int:
+        """Tensors that share it are equal in any call, but for random draws. Others may be equal by chance."""
+        return hash((self.memory(tensor).recipe, storage_of(tensor) is not None and _layout(tensor)))
 
     def set_apart(self, tensor: Tensor) -> None:
         """Arguments travel together in one block, but a tag on one says nothing of the others."""
@@ -174,6 +180,8 @@ _REDUCTIONS = {
 }
 _RISING = frozenset({"gt", "ge", "greater", "greater_equal"})
 _FALLING = frozenset({"lt", "le", "less", "less_equal", "neg", "logical_not", "bitwise_not"})
+_PRODUCTS = frozenset({"mm", "bmm", "mv", "dot"})
+_PICKS = frozenset({"index", "index_select", "gather"})
 _FLOORS = frozenset({"clamp", "clamp_min", "maximum"})
 _JOINING = {"logical_or": Pool.MAX, "bitwise_or": Pool.MAX, "logical_and": Pool.MIN, "bitwise_and": Pool.MIN}
 
@@ -203,7 +211,8 @@ def combined(
         is_ratio = total and total.is_exact and pools == {Pool.SUM} and count.numel() == 1 and is_count(count)
         return Partial(Pool.MEAN, is_loss) if is_ratio and not named.get("rounding_mode") else None
     counts = pools == {Pool.SUM} and len(tags) == 1 and is_count(next(own for own, tag in operands if tag))
-    if counts and (name in _FLOORS or (name == "add" and not _adds_nothing(named, operands))):
+    is_small = all(abs(own) <= 1 for own in map(named.get, ("other", "min")) if type(own) in (int, float))
+    if counts and is_small and (name in _FLOORS or (name == "add" and not _adds_nothing(named, operands))):
         return Partial(Pool.SUM, is_loss, is_exact=False)
     if not all(tag.is_exact for tag in tags):
         return None
@@ -233,6 +242,14 @@ def _is_linear(name: str, named: dict[str, Any], operands: Sequence[tuple[Tensor
         return pool is Pool.MEAN or _adds_nothing(named, operands)
     if name == "mul":
         return sum(tag is not None for _, tag in operands) == 1
+    if pool is Pool.SUM and [tag.is_loss for _, tag in operands if tag] == [False]:  # as a weight's gradient is
+        is_first = operands[0][1] is not None
+        if name in ("masked_fill", "index_put", "_index_put_impl", "where") and is_first == (name != "where"):
+            filler = next(own for own in map(named.get, ("value", "values", "other")) if own is not None)
+            filler = named["self"] if name == "where" and operands[-1][1] else filler
+            return not (filler.any() if isinstance(filler, Tensor) else filler)
+        if name in _PRODUCTS or (name in _PICKS and is_first):
+            return True
     return name == "neg" or (name == "div" and not named.get("rounding_mode"))
 
 

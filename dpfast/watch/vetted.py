@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 from ..rules import Cut
-from .tags import Batch, Rows, Tags, Tainted
+from .tags import Batch, Own, Rows, Tags, Tainted
 
 Finish = Callable[[Any], None]
 Vetted = Callable[[Mapping[str, Any], Tags], Finish | None]  # given the function's arguments by name
@@ -98,7 +98,13 @@ def _scores(given: Mapping[str, Any], tags: Tags) -> Finish | None:
 
 def _scores_backward(given: Mapping[str, Any], tags: Tags) -> Finish | None:
     """It is reached only once `_scores` has let its forward pass."""
-    return lambda _: None
+
+    def finish(result: Any) -> None:
+        for own in result:
+            if isinstance(own, Tensor):
+                tags.mark(own, Own())
+
+    return finish
 
 
 def _pack(given: Mapping[str, Any], tags: Tags) -> Finish | None:

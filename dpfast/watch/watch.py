@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch, tree
 from ..inputs import Arguments, Delivery, Leaf, Shard
+from ..lanes.randomness import RandomState
 from ..outputs import Join, OutputLayout
 from ..plan import Plan, chunk_sizes
 from ..pystate import trace
@@ -53,12 +54,12 @@ class Watch:
         batch = Batch((*dict.fromkeys(shard.size for shard in plan.shards), plan.rows))
         self.seen = Watched(batch, replica.tensors, snapshot.bounds.parameters, journal, replica.lane.device)
         self.seen.is_subtree = type(snapshot.root) is Subtree
-        self.functions = Functions(self.seen, agreement, trail, pools_batchnorm)
+        self.functions = Functions(self.seen, image, agreement, trail, pools_batchnorm)
         self._operators = Operators(self.seen)
         self._frames = Frames(self.seen, image, loosen)
         self.has_probed = False
 
-    def mark(self, arguments: Arguments, shard: Shard, proof: Proof | None = None) -> None:
+    def mark(self, arguments: Arguments, shard: Shard, proof: Proof) -> None:
         seen, cached = self.seen, arguments.cached_leaves()
         self.functions.proof = proof
         for at, (leaf, value) in enumerate(zip(arguments.leaves, shard.values, strict=True)):
@@ -82,6 +83,7 @@ class Watch:
         seen, lanes = self.seen, len(self._plan.sizes)
         if leaf.delivery is Delivery.PER_LANE or (leaf.delivery is Delivery.CHUNK and leaf.size == lanes):
             seen.tags.mark(value, Entry())
+            seen.has_entries = True
         elif leaf.delivery is Delivery.CHUNK:
             sizes = dict.fromkeys(size for size in chunk_sizes(leaf.size, lanes) if size)
             seen.tags.mark(value, Rows(Cut(leaf.axis), Batch((*sizes, leaf.size))))
@@ -107,6 +109,8 @@ class Watch:
             raise Stop("TorchScript computes with a size, which may be the batch's")
         if not self.seen.is_exempt and (name := self._image.untracked_write()):
             raise Stop(f"forward writes to {name}, which is too large to compare in each call")
+        if self.functions.changed - self._image.changed():  # it has put shared state back, which other lanes would see
+            self.functions.has_switched = True
         proof = None if self.seen.is_exempt or self.seen.is_subtree else self.functions.proof
         if proof is not None and not proof.changes_arguments and self._forms() != before:
             proof.changes_arguments = True
@@ -130,7 +134,11 @@ class Watch:
                 self._frames.following(),
             ):
                 yield
-        except (Abort, Exception):
+        except (Abort, Exception) as error:
+            if isinstance(error, IndexError) and seen.has_entries:
+                seen.stopped = seen.stopped or Stop(
+                    "forward takes several entries of a table that has one for each lane"
+                )
             if seen.stopped is None and self.functions.overruled is None:
                 raise
         if self.functions.overruled is not None:
@@ -142,23 +150,42 @@ class Watch:
 
     def probe(self) -> None:
         """Follow the backward of each of the user's autograd Functions. That spoils them, so the call starts again."""
-        self.functions.is_probing = True
-        while self.seen.applied:
-            node, forms = self.seen.applied.popitem()
+        seen, self.functions.is_probing = self.seen, True
+        while seen.applied:
+            node, forms = seen.applied.popitem()
             self.has_probed = True
             count = len(inspect.signature(_torch.function_of(node).backward).parameters) - 1
             gradients: list[Tensor | None] = [None] * max(count, max(forms) + 1)
             for at, (shape, dtype, device, tag) in forms.items():
                 gradient = gradients[at] = torch.ones(shape, dtype=dtype, device=device)
-                self.seen.journal.made(gradient)
-                self.seen.tags.mark(gradient, None if type(tag) is Partial else tag)
+                seen.journal.made(gradient)
+                seen.tags.memory(gradient).is_measure = True
+                # Of a result that is the same in all lanes, each has only its own rows' term of the gradient.
+                term = Partial(Pool.SUM, False) if self._sees_all_rows() else None
+                seen.tags.mark(gradient, None if type(tag) is Partial else tag or term)
+            random = RandomState(others=self._image.generators)
             # Its errors are left to the real backward pass.
             with self._observing(), contextlib.suppress(EndOfProbe, Exception), torch.no_grad():
                 results = node.apply(*gradients)
                 with _torch.no_functions():
-                    found = map(self.seen.tags.of, _tensors(results))
-                    if any(type(tag) is Partial and tag.pool is not Pool.SUM for tag in found):
-                        self.seen.stop(f"{type(node).__name__} takes a statistic of the batch")
+                    self._require_terms(node, results if isinstance(results, tuple) else (results,))
+            if self._image.mentions("random") and random.moved() & {"python", "numpy", *self._image.generators}:
+                raise Stop(f"{type(node).__name__} draws random numbers on the host, once for the whole batch")
+
+    def _sees_all_rows(self) -> bool:
+        """Whether a tensor with no tag is known to be the same in all lanes."""
+        return not (self.seen.has_kernels or self.seen.has_items or self.seen.is_alone)
+
+    def _require_terms(self, node: Any, results: Sequence[Any]) -> None:
+        """Autograd adds up what the lanes' backward gives, unless that has rows."""
+        for result, is_needed in zip(results, node.needs_input_grad, strict=False):
+            if is_needed and isinstance(result, Tensor):
+                self.seen.use(result, is_read=True)
+                tag = self.seen.tags.of(result)
+                if type(tag) is Partial and not (tag.pool is Pool.SUM and tag.is_exact):
+                    self.seen.stop(f"{type(node).__name__} takes a statistic of the batch")
+                if tag is None and self._sees_all_rows() and result.to_dense().any():
+                    self.seen.stop(f"{type(node).__name__} gives a gradient that every lane would add again")
 
     def fault_in(self, value: Any, is_shared: bool) -> str | None:
         """Why a value that this lane has left behind cannot be kept. One that `is_shared` is kept just as it is."""
@@ -166,6 +193,8 @@ class Watch:
         for own in self._image.inside(value):
             if self.seen.counts.shows_in(own):
                 return "the batch size"
+            if hasattr(type(own), "__next__") and not self._image.knows(own):
+                return "an iterator"
             if type(own) is int and replica.is_copy(own):
                 return "the id of a submodule or a weight"
             if issubclass(type(own), Tensor):
@@ -201,9 +230,20 @@ class Watch:
                 layout.joins[path.keys] = Join.SUM
             elif not isinstance(leaf, PackedSequence) and any(map(shows_in, self._image.inside(leaf))):
                 layout.joins[path.keys] = "it depends on the batch size"
+            elif layout.is_complete and not isinstance(leaf, PackedSequence) and self._hides_rows(leaf):
+                layout.joins[path.keys] = "it holds what each lane has its own of"
             else:
                 layout.joins[path.keys] = Join.FIRST if layout.is_complete else Join.LANES
         return layout
+
+    def _hides_rows(self, value: Any) -> bool:
+        """As a closure, a set or a view of a dict may. No walk can see into an iterator."""
+        return any(
+            hasattr(type(own), "__next__")
+            or (isinstance(own, Tensor) and self.seen.tags.of(own) is not None)
+            or (isinstance(own, nn.Module) and self._replica.is_copy(id(own)))
+            for own in self._image.inside(value)
+        )
 
     def _has_own_rows(self, tensor: Tensor) -> bool:
         """The call's, and not another argument's or those that a mask has picked."""
@@ -213,6 +253,8 @@ class Watch:
     def _join_of(self, tensor: Tensor) -> Cut | Join | str:
         tag = self.seen.tags.of(tensor)
         if type(tag) is Rows:
+            if tensor.requires_grad and tensor.is_leaf and self.seen.journal.is_new(tensor):
+                return "it is a leaf, by which the caller may differentiate"
             is_plain = tag.batch.is_ordered and not tag.numbers
             return tag.cut if is_plain else "its rows are numbered or ordered within each lane"
         if type(tag) is Partial:
@@ -248,7 +290,7 @@ class Watch:
         proof.is_distorted |= seen.is_distorted
         if seen.has_kernels:
             seen.beyond_ops("has kernels of its own")
-        if self.functions.proof and proof.changes_arguments:
+        if proof.changes_arguments:
             seen.beyond_ops("changes an argument in place")
         proof.needs_python = proof.needs_python or seen.needs_python
         proof.steps |= self.functions.steps

@@ -69,6 +69,7 @@ class Watched:
         self.is_exact = False  # BatchNorm must see all rows, since these are not the rows that the user meant
         self.is_alone = len(set(batch.sizes)) == 1  # this shard is the whole batch
         self.has_items = False
+        self.has_entries = False  # an argument has one for each lane
         self.has_kernels = False  # something other than an op has written a tensor
         self.has_scripts = False  # rows have gone into an op that no Python call has asked for
         self.needs_python = ""  # what forward does that a lane could not repeat from its ops
@@ -91,7 +92,7 @@ class Watched:
         self._storages: dict[int, list[int]] = {}
         for at, tensor in enumerate(state):
             self._storages.setdefault(id(storage_of(tensor)), []).append(at)
-            self.tags.memory(tensor).is_learnt = at < parameters or isinstance(tensor, nn.Parameter)
+            self.tags.memory(tensor).is_measure = at < parameters or isinstance(tensor, nn.Parameter)
 
     @property
     def is_following(self) -> bool:

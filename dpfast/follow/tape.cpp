@@ -10,8 +10,10 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/util/hash.h>
 #include <torch/library.h>
+#include <torch/version.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <unordered_map>
@@ -89,7 +91,8 @@ class Tape {
     const Call* next = call.next.load(std::memory_order_acquire);
     if (!next) {
       std::unique_lock lock(mutex_);
-      more_.wait(lock, [&] { return (next = call.next.load(std::memory_order_acquire)) || is_closed_; });
+      // From GCC 12, plain `wait` needs a newer libstdc++ than Anaconda's Python loads.
+      while (!(next = call.next.load(std::memory_order_acquire)) && !is_closed_) more_.wait_for(lock, std::chrono::hours(1));
     }
     if (next && next->starts_batch) {
       RECORD_FUNCTION("dpfast_tape::resume", c10::ArrayRef<const c10::IValue>{});
@@ -125,7 +128,16 @@ size_t form_of(const at::Tensor& tensor, bool with_strides) {
 // The switches of the process that decide which kernel an op takes. A follower would meet a change too early.
 auto switches() {
   const at::Context& context = at::globalContext();
-  return std::make_tuple(context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(),
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 9
+  const auto tf32 = std::make_pair(context.allowTF32CuBLAS(), context.allowTF32CuDNN());
+#elif TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 9
+  const auto tf32 = std::make_pair(context.float32Precision("cuda", "matmul"), context.float32Precision("cuda", "conv"));
+#else
+  const auto tf32 = std::make_pair(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL),
+                                   context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV));
+#endif
+  return std::make_tuple(tf32, context.allowFP16ReductionCuBLAS(), context.allowBF16ReductionCuBLAS(),
+                         context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(),
                          context.userEnabledMathSDP(), context.userEnabledCuDNNSDP(), context.userEnabledCuDNN(),
                          context.benchmarkCuDNN(), context.deterministicAlgorithms(),
                          c10::get_default_dtype_as_scalartype());

@@ -28,6 +28,7 @@ from ..replicas import Original, Replica
 from ..thresholds import UNDONE_BYTES
 from ..watch.guard import Level
 from ..watch.proof import Proof
+from ..watch.stop import Unproven
 from ..weights import LaneWeights
 from ..weights.broadcast import PendingBroadcast
 from .eager import EagerRunner, Task
@@ -158,6 +159,9 @@ class FollowingRunner(EagerRunner):
             else:
                 self._path, fault = self._tape.finish(self._leaves)
                 self._proof.needs_python = self._proof.needs_python or fault
+                self._proof.switches |= "switches" in fault
+                if self._proof.switches and self.task.guard.can_undo:
+                    raise Unproven  # so that the lanes take turns from this call on
         finally:
             self._tape.close()
             self.task.guard.on_start = None

@@ -97,7 +97,7 @@ class Guard:
         tensors = self._snapshot.forms.key
         settings = hash((repr(constants), self._image.token(self._snapshot.root) if token is None else token))
         self._numbers = hash((shapes, settings, tensors))
-        self._settled = () if proof.is_restless or self._objects else proof.settled
+        self._settled = () if proof.is_restless or proof.switches or self._objects else proof.settled
         if not after and self._numbers in self._settled and not proof.meetings:
             return Level.NONE
         # A switch may change what forward does to the rows with no change to its path, as a weight that leaves 0 does.
@@ -226,7 +226,7 @@ class Guard:
                 course = escort.course
             if not is_known or self._other_effect(replica, given):
                 raise Unproven
-        if len(self._plan.shards) > 1 and writes:
+        if len(self._plan.shards) > 1 and (writes or proof.switches):
             if meets or self._deadline is not None:
                 raise Stop("forward writes to state that the lanes share, and they cannot take turns")
             self._is_strict, self._redo = True, self._image.undo(writes)
@@ -258,6 +258,7 @@ class Guard:
                     raise Stop(f"the backward of an autograd Function writes to {late.pop()[0]}")
                 watch.functions.steps |= ends
                 proof.flags.update(self._flags)
+                proof.switches |= watch.functions.has_switched
                 proof.writes.update(write.form for write in (*writes, *assigned))
                 proof.assigning.update(write.place for write in assigned)
         watch.record(proof, layout)

@@ -568,3 +568,24 @@ def test_no_peak_of_memory_grows(mode, monkeypatch):
         assert model.report().followed == 2 * int(follow)
         del model
     assert all(followed <= python + 1024 for followed, python in zip(*peaks, strict=True))
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("start", [0, 100])
+def test_a_product_for_which_forward_turns_tf32_off_is_exact_in_every_lane(start, request):
+    matmul = torch.backends.cuda.matmul
+
+    def forward(self, x, call):
+        before, matmul.allow_tf32 = matmul.allow_tf32, call < start
+        try:
+            return x @ self.one
+        finally:
+            matmul.allow_tf32 = before
+
+    request.addfinalizer(lambda: setattr(matmul, "allow_tf32", False))
+    matmul.allow_tf32 = True
+    model, x = wrap(Function(forward, one=torch.ones(1, 1, device=HOME))), torch.full((8, 1), 1 + 2**-12, device=HOME)
+    for call in (*range(1, start, 25), *range(start, start + 4)):
+        output = model(x, call)
+        assert (output.unique().tolist(), matmul.allow_tf32) == ([1 if call < start else 1 + 2**-12], True)
+    assert "changes one of torch's switches" in str(model.report().not_followed)

@@ -101,7 +101,7 @@ class Guard:
         if not after and self._numbers in self._settled and not proof.meetings:
             return Level.NONE
         # A switch may change what forward does to the rows with no change to its path, as a weight that leaves 0 does.
-        self._flags = hash((tensors, self._image.flags, flags_of(constants))), settings
+        self._flags = hash((tensors, self._image.flags, flags_of(constants))), hash((settings, shapes))
         if not proof.watches or (after and after.watch):
             return Level.WATCH
         if not after and self._flags[proof.weighs_size] not in proof.flags and len(proof.flags) < 2 * _FLAG_WATCHES:
@@ -216,7 +216,9 @@ class Guard:
                 return output
         else:
             self._journal.save(map(replica.tensors.__getitem__, proof.written_places), False)
-            escort = self._escort(replica, Trail(shard.values) if self.level is Level.PATH else None, self._journal)
+            escort = self._escort(
+                replica, self._trail(replica, shard) if self.level is Level.PATH else None, self._journal
+            )
             output = _opened(self._escorted(replica, method, given, escort), given)
             writes = self._image.writes()
             left = [*writes, *_assignments(replica, self._snapshot)]
@@ -239,7 +241,7 @@ class Guard:
     ) -> tuple[list[Any], list[Write]]:
         snapshot, options, image = self._snapshot, self._options, self._image
         pools = options.sync_batchnorm and len(self._plan.lanes) > 1
-        trail = Trail(shard.values)
+        trail = self._trail(replica, shard)
         watch = Watch(snapshot, replica, self._plan, image, self._journal, self._agreement, trail, self._loosen, pools)
         self._watch = watch
         watch.seen.is_exact = self._is_exact
@@ -268,6 +270,10 @@ class Guard:
         if watch.close():
             raise Unproven(watch=False, is_proven=True)
         return output, writes
+
+    def _trail(self, replica: Replica, shard: Shard) -> Trail:
+        """A buffer is known by its place, as an argument is: a write that moves on to another takes a new path."""
+        return Trail((*shard.values, *replica.tensors[self._snapshot.bounds.parameters :]))
 
     def _ends(self, trail: Trail, output: list[Any], writes: list[Write]) -> set[Step]:
         returned = tree.leaves(output[0], tree.Path(""))

@@ -48,12 +48,16 @@ def site_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], base: types.
     for place, value in enumerate((*args, *kwargs.values()) if kwargs else args):
         if (cls := type(value)) is Tensor:
             continue
-        if cls is bool or cls is str or (cls is int and value in _AXES):
+        if cls is bool or cls is str or cls is torch.dtype or (cls is int and value in _AXES):
             flags.append(value)
         elif cls is float:
             flags.append(value == 0)  # a rate of 0 draws no random numbers
+        elif cls is slice:
+            flags.append(_bounds(value))
+        elif cls is torch.Size:
+            flags.append(len(value))
         elif cls in _LISTS and (place or not args):
-            flags.append(tuple([own for own in value[:8] if type(own) is int and own in _AXES]))
+            flags.append(tuple([own if type(own) is int and own in _AXES else _bounds(own) for own in value[:8]]))
     if frame is None:
         return func, *flags
     code, at = frame.f_code, frame.f_lasti
@@ -64,13 +68,21 @@ def site_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], base: types.
     return func, code.co_filename, code.co_firstlineno, at, *flags
 
 
+def _bounds(index: Any) -> Hashable:
+    """Which of a slice's numbers leave something out. Of any other index, whether it adds an axis or skips some."""
+    if type(index) is not slice:
+        return (index is None, index is ...)
+    start, step = index.start, index.step
+    return type(start) is int and start != 0, index.stop is None, type(step) is int and step != 1
+
+
 def without_line(site: Any) -> Hashable:
     """The site of the same call, if none of the user's code is above it."""
     return site[0], *site[4:]
 
 
 class Trail:
-    """Turns the torch calls of one forward into steps. `given` has the tensors among its arguments."""
+    """Turns the torch calls of one forward into steps. `given` has the tensors that are known by their place."""
 
     def __init__(self, given: Iterable[Any]) -> None:
         self._last: Hashable = None

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,6 +56,8 @@ class Counts:
 
 class Count(torch.SymInt):
     """A number that depends on the rows of `batch`. `values[0]` is this lane's."""
+
+    node: Any = types.SimpleNamespace(is_nested_int=bool)  # `broadcast_shapes` asks every `SymInt`
 
     def __init__(self, values: Sequence[Any], batch: Batch, counts: Counts) -> None:
         self.values, self.batch, self._counts = values, batch, counts

@@ -171,7 +171,8 @@ class Functions:
         elif name == "batch_norm" and self._pools_batchnorm and (tag is None or type(tag) is Rows):
             return self._pooled_norm(call, tag)
         result = sizes.follow(call, watched, self._tag, self._unfollowed, self._marked)
-        if call.kwargs.get("reduction") in _MEANS and self._tag(result) == Partial(Pool.SUM, True):
+        averages = call.kwargs.get("reduction") in _MEANS and call.kwargs.get("size_average") is not False
+        if averages and self._tag(result) == Partial(Pool.SUM, True):
             return self._marked(result, Partial(Pool.MEAN, True))  # torch has divided by a size that is no `Count`
         return result
 

@@ -19,8 +19,8 @@ from .watched import Watched
 _FACTORIES = frozenset({"zeros", "ones", "empty", "full", "rand", "randn", "randint", "normal", "new"})
 _STRETCHES = frozenset({"expand", "broadcast_to", "repeat", "tile"})
 _RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"})
-_BY_SHAPE = frozenset({"as_strided", "_shape_as_tensor"})
 _CUTS = frozenset({"__getitem__", "__setitem__", "narrow", "split", "split_with_sizes", "tensor_split"})
+_LENIENT = frozenset({"gather", "scatter", "scatter_add", "scatter_reduce", "as_strided", "linalg_solve"})
 _PRODUCTS = frozenset({"mul", "multiply", "rmul", "imul"})
 _QUOTIENTS = frozenset({"div", "divide", "true_divide", "truediv", "idiv", "itruediv"})
 _SCALED = {(Pool.SUM, -1): Pool.MEAN, (Pool.MEAN, 1): Pool.SUM}
@@ -60,10 +60,8 @@ def follow(
         return call.run()
     if name in ("expand_as", "broadcast_tensors"):
         return _broadcast(call, tag_of, marked)
-    if type(tag) is Rows and (
-        name in _BY_SHAPE or (name == "cross" and call.get(2, "dim") is None and 3 in tag.batch.sizes)
-    ):
-        watched.stop(f"{name.strip('_')} depends on the batch size")  # `cross` takes the first axis of length 3
+    if type(tag) is Rows and (name == "_shape_as_tensor" or _crosses_rows(call, tag)):
+        watched.stop(f"{name.strip('_')} depends on the batch size")
     if name in _RESHAPES and type(tag) is Rows:
         if (shape := _wanted_shape(call, tag_of, watched)) is not None:
             cut = _reshaped(call.args[0].shape, tag, shape)
@@ -79,6 +77,8 @@ def follow(
             is_step = len(bounds) == 1 and name == "__getitem__"
             watched.stop("a fixed number of rows is taken", Doubt.LOOP if is_step else None)
         return call.run()
+    if _takes_fixed_rows(call, tag_of):
+        watched.stop("a fixed number of rows is taken")
     if not counts:
         return call.run()
     count = counts[0]
@@ -104,6 +104,21 @@ def follow(
         if result.numel() == 1:
             return marked(result, Partial(Pool.SUM, True))
     return watched.stop(f"{name.strip('_')} takes the batch size as a value")
+
+
+def _crosses_rows(call: TorchCall, rows: Rows) -> bool:
+    """With no `dim`, `cross` takes the first axis of length 3."""
+    return call.name == "cross" and call.get(2, "dim") is None and 3 in rows.batch.sizes
+
+
+def _takes_fixed_rows(call: TorchCall, tag_of: Callable[[Any], Tag]) -> bool:
+    """Where other ops would refuse the whole batch, these accept a fixed size that only by chance is the shard's."""
+    name = call.name.removesuffix("_")
+    if name not in _LENIENT or not any(type(tag_of(own)) is Rows for own in (*call.args, *call.kwargs.values())):
+        return False
+    if name == "linalg_solve":  # its shape says whether `B` is one matrix, or a vector for each row
+        return tag_of(right := call.get(1, "B")) is None and right.shape == call.get(0, "A").shape[:-1]
+    return name == "as_strided" or tag_of(call.get(2, "index")) is None
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:

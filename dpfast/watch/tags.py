@@ -211,7 +211,7 @@ def combined(
         is_ratio = total and total.is_exact and pools == {Pool.SUM} and count.numel() == 1 and is_count(count)
         return Partial(Pool.MEAN, is_loss) if is_ratio and not named.get("rounding_mode") else None
     counts = pools == {Pool.SUM} and len(tags) == 1 and is_count(next(own for own, tag in operands if tag))
-    is_small = all(abs(own) <= 1 for own in map(named.get, ("other", "min")) if type(own) in (int, float))
+    is_small = all(abs(own) <= 1 for own in map(named.get, ("other", "min")) if isinstance(own, (int, float)))
     if counts and is_small and (name in _FLOORS or (name == "add" and not _adds_nothing(named, operands))):
         return Partial(Pool.SUM, is_loss, is_exact=False)
     if not all(tag.is_exact for tag in tags):

@@ -255,6 +255,8 @@ class Watch:
         if type(tag) is Rows:
             if tensor.requires_grad and tensor.is_leaf and self.seen.journal.is_new(tensor):
                 return "it is a leaf, by which the caller may differentiate"
+            if type(tensor) is Tensor and vars(tensor) and self.seen.journal.is_new(tensor):
+                return "it has attributes"
             is_plain = tag.batch.is_ordered and not tag.numbers
             return tag.cut if is_plain else "its rows are numbered or ordered within each lane"
         if type(tag) is Partial:

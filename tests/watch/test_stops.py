@@ -134,6 +134,20 @@ def test_an_einsum_of_single_rows(net, x):
     return torch.einsum("ic,jc->ij", net.lin(x), net.lin(x)).sum(1)
 
 
+AS_LONG_AS_A_SHARD = {
+    "gather": lambda net, x: x.gather(1, integers(0, 0)[:, None]),
+    "scatter": lambda net, x: x.scatter(1, integers(0, 0)[:, None], 7.0),
+    "scatter_add_": lambda net, x: x.new_zeros(2, 3).scatter_add_(1, integers(0, 0)[:, None], x),
+    "as_strided": lambda net, x: x.as_strided((2, 2), (3, 1)),
+    "solve": lambda net, x: torch.linalg.solve(x[:, :2].exp().diag_embed(), x.new_ones(2, 2)),
+}
+
+
+@pytest.mark.parametrize("forward", AS_LONG_AS_A_SHARD.values(), ids=AS_LONG_AS_A_SHARD)
+def test_a_fixed_size_that_is_a_shards_by_chance(forward):
+    like_one_device("a fixed number of rows is taken")(forward)()
+
+
 @like_one_device("a fixed number of rows is taken")
 def test_a_slice_that_covers_a_shard(net, x):
     return net.lin(x)[:2]

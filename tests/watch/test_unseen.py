@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from tests.oracle import randn, why_once, wrap
-from tests.watch.trials import build, compare, integers, like_one_device, padded, pairs, rows, table
+from tests.watch.trials import Box, build, compare, integers, labelled, like_one_device, padded, pairs, rows, table
 
 # Backward
 
@@ -84,6 +84,12 @@ def test_a_mean_under_a_mask_of_floats(net, x, mask):
     return (net.lin(x)[:, 0] * mask).sum() / mask.sum().clamp(min=1)
 
 
+@pytest.mark.filterwarnings("ignore:size_average")
+@like_one_device("statistic", labelled, reduce=torch.sum)
+def test_a_sum_by_the_old_option_plus_a_penalty(net, x, labels):
+    return F.nll_loss(net.lin(x), labels, size_average=False) + net.lin.weight.norm()
+
+
 # Sizes and places
 
 
@@ -99,8 +105,14 @@ def test_a_cross_product_with_three_rows_in_a_lane(net, x):
 
 
 @like_one_device("depends on the batch size")
-def test_a_strided_view_of_fixed_size(net, x):
-    return net.lin(x).as_strided((2, 5), (5, 1))
+def test_the_shape_as_a_tensor(net, x):
+    return net.lin(x) / torch._shape_as_tensor(x)[0]
+
+
+@like_one_device(False)
+def test_shapes_that_are_broadcast(net, x):
+    normal = torch.distributions.MultivariateNormal(net.lin(x)[:, :3], scale_tril=x.exp().diag_embed())
+    return normal.log_prob(x), x[:, :1].expand(torch.broadcast_shapes(x.shape, (1, 3)))
 
 
 @like_one_device("several entries", lambda _: (randn(8, 3), randn(4)))
@@ -154,6 +166,33 @@ def test_boxes_that_name_their_image_in_another_librarys_op(net, x, boxes):
 
 
 # State that all threads share
+
+
+def stacking(net, x):
+    net.skips.append(net.lin(x))
+    h = net.lin(-x).sin()
+    return h * net.skips.pop()
+
+
+def setting_for_a_while(net, x):
+    before, net.config.scale = net.config.scale, 2
+    h = net.lin(x) * net.config.scale
+    net.config.scale = before
+    return h * net.config.scale
+
+
+def only_reading(net, x):
+    return net.lin(x) * net.config.scale * (1 + len(net.skips))
+
+
+@pytest.mark.parametrize("forward", [stacking, setting_for_a_while, only_reading])
+def test_lanes_take_turns_if_forward_changes_shared_state_and_puts_it_back(forward):
+    net = build(forward, skips=[], config=Box(scale=3))
+    model = wrap(net)
+    for _ in range(4):
+        torch.testing.assert_close(model(x := randn(8, 3)), net(x))
+    assert not why_once(model)
+    assert [proof.switches for proof in model._pipeline._proofs._by_kind.values()] == [forward is not only_reading]
 
 
 @like_one_device("forward-mode AD")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -81,6 +82,18 @@ class ModuleCopy:
     def call(self, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return self._replica.call(method, args, kwargs)
 
+    @contextlib.contextmanager
+    def sparing_others(self, ends: Iterable[Tensor]) -> Iterator[None]:
+        """Around a backward pass, which also reaches weights that are no part of the copy, such as an argument's."""
+        kept = [(leaf, leaf.grad) for leaf in _leaves_behind(ends) if id(leaf) not in self._originals]
+        try:
+            for leaf, _ in kept:
+                leaf.grad = None
+            yield
+        finally:
+            for leaf, gradient in kept:
+                leaf.grad = gradient
+
     def take_gradients(self) -> dict[str, Tensor]:
         weights = ((name, own) for name, own in self._before.items() if id(own) in self._originals and own.is_leaf)
         found = {}
@@ -122,6 +135,17 @@ class ModuleCopy:
                 if isinstance(value, (list, tuple, dict)):
                     members = enumerate(value.values() if isinstance(value, dict) else value)
                     yield from ((f"{name}[{i}]", member) for i, member in members if isinstance(member, Tensor))
+
+
+def _leaves_behind(ends: Iterable[Tensor]) -> Iterator[Tensor]:
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(end).node for end in ends if end.requires_grad]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += (following for following, _ in node.next_functions)
+            if node.name().endswith("::AccumulateGrad"):
+                yield node.variable
 
 
 def _attributes(module: nn.Module) -> list[tuple[str, Any]]:

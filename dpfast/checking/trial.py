@@ -171,7 +171,8 @@ class Trial:
         outcome.outputs = {name: on_cpu(tensor) for name, tensor in outputs.items()}
         outcome.state, outcome.earlier, outcome.scratch = copy.changes()
         ends = [tensor for _, tensor in sorted(outputs.items()) if tensor.requires_grad]
-        with self._noise():  # and not autograd.grad, which reentrant checkpoints refuse
+        # Not autograd.grad, which reentrant checkpoints refuse.
+        with self._noise(), copy.sparing_others([*returned.values()]):
             if weights:
                 torch.autograd.backward([returned[name] for name in weights], list(weights.values()), bool(ends))
                 outcome.loss_gradients = copy.take_gradients()

@@ -77,7 +77,7 @@ def check(program: Program, allowed: Collection[str], undo: contextlib.ExitStack
         sandbox.leave(UNCHECKED)
     except SystemExit as stop:
         if failed := stop.code not in (None, 0):
-            ending = f"The script gave up, with {stop.code!r}."
+            ending = f"The script gave up, with {'exit code ' * isinstance(stop.code, int)}{stop.code!r}."
     except BaseException as error:  # noqa: BLE001 - the verdicts so far are still worth showing
         monitor.usage.diagnose(error)
         say(traceback.format_exc().rstrip())

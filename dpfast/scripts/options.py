@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import difflib
+import itertools
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,7 @@ from ..options import Options
 
 OPTION = "--option"
 _SHARD = "shard_optimizer"  # the one option that is not the wrapper's
-_NAMES = ("device_ids", _SHARD, *(field.name for field in dataclasses.fields(Options) if field.name != "devices"))
+NAMES = ("device_ids", _SHARD, *(field.name for field in dataclasses.fields(Options) if field.name != "devices"))
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _TOKEN = re.compile(r"""("[^"]*"|'[^']*')|(cuda:\d+|[^\s\[\]{}(),:'"]+)""")  # a string, or a bare word
 _NEXT_OPTION = re.compile(r",\s*(?=[A-Za-z_][\w.]*\s*=)")
@@ -77,9 +78,9 @@ def _part(module: nn.Module, part: Any) -> Any:
 
 def _check(options: Mapping[str, Any]) -> None:
     for name in options:
-        if name not in _NAMES:
-            close = difflib.get_close_matches(name, _NAMES, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_NAMES)}."
+        if name not in NAMES:
+            close = difflib.get_close_matches(name, NAMES, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(NAMES)}."
             raise TypeError(f"There is no option {name!r}. {hint}")
     rest = dict(options)
     if not isinstance(shards := rest.pop(_SHARD, False), bool):
@@ -97,6 +98,28 @@ def _is_device(device: Any) -> bool:
         return device >= -1 if isinstance(device, int) else torch.device(device).type in ("cpu", "cuda")
     except (RuntimeError, TypeError):
         return False
+
+
+def explain_flag(flag: str) -> str:
+    """For one that the command does not have."""
+    word, _, value = flag.partition("=")
+    if (name := word.lstrip("-").replace("-", "_")) in NAMES:
+        return f"There is no flag {word}. Write {OPTION} {shlex.quote(name + '=' + (value or 'VALUE'))}."
+    return f"There is no flag {word}. The script's own arguments go after its name."
+
+
+def misplaced_options(arguments: Sequence[str]) -> list[str]:
+    """A script that reads no arguments, or only those that it knows, would drop these without a word."""
+    given = (following for word, following in itertools.pairwise(_split_flags(arguments)) if word == OPTION)
+    return [
+        f"{OPTION} {option} goes to the script, since it comes after the script's name. Put dpfast's options before it."
+        for option in given
+        if option.partition("=")[0].rpartition(".")[2] in NAMES
+    ]
+
+
+def _split_flags(words: Sequence[str]) -> list[str]:
+    return [part for word in words for part in (word.split("=", 1) if word.startswith(f"{OPTION}=") else [word])]
 
 
 def rejoin_options(argv: Sequence[str]) -> list[str]:

@@ -9,6 +9,7 @@ import faulthandler
 import importlib.machinery
 import importlib.util
 import os
+import re
 import runpy
 import signal
 import sys
@@ -16,7 +17,16 @@ import threading
 import types
 from collections.abc import Callable, Sequence
 
+from .options import misplaced_options
+
 _PATIENCE = 3.0  # seconds, for a summary that waits for a device
+# What people give in place of a script.
+_MISTAKES = {
+    r"(.*[/\\])?(python[\d.t]*(\.exe)?|torchrun)": "dpfast takes the place of that command, so leave it out.",
+    r"[A-Z_][A-Z\d_]*=.*": "Set variables before the word dpfast.",
+    r".*\.sh": "Edit it, and put dpfast's command where it has python.",
+    r".*\.ipynb": "In a notebook, call dpfast.patch() in the first cell.",
+}
 
 
 class UsageError(ValueError):
@@ -32,11 +42,19 @@ class Program:
     is_module: bool
 
     def __post_init__(self) -> None:
-        if not self.is_module and not os.path.isfile(self.name):
-            raise UsageError(f"There is no script {self.name!r}. Give a Python file's path, or -m and a module.")
+        if self.is_module:
+            return
+        is_file = os.path.isfile(self.name)
+        seen = f"{self.name!r} is no Python script." if is_file else f"There is no script {self.name!r}."
+        for pattern, fix in _MISTAKES.items():
+            if re.fullmatch(pattern, self.name) and (not is_file or self.name.endswith((".sh", ".ipynb"))):
+                raise UsageError(f"{seen} {fix}")
+        if not is_file:
+            raise UsageError(f"{seen} Give a Python file's path, or -m and a module.")
 
     def run(self, undo: contextlib.ExitStack) -> None:
         """`undo` gets what would put `sys` back. Until then the script's threads and exit handlers see their own."""
+        say(*(f"dpfast: {line}" for line in misplaced_options(self.arguments)))
         undo.callback(setattr, sys, "argv", sys.argv)
         sys.argv = [self.name, *self.arguments]
         if self.is_module:
@@ -62,6 +80,8 @@ class Program:
             if spec is None or (depth < len(parts) and spec.submodule_search_locations is None):
                 fix = "Leave out -m." if os.path.isfile(self.name) else "Give its name as you would after python -m."
                 raise UsageError(f"There is no module {self.name!r}. {fix}")
+        if spec and spec.submodule_search_locations and not importlib.util.find_spec(f"{self.name}.__main__"):
+            raise UsageError(f"{self.name!r} is a package with no __main__.py. Give one of its modules.")
 
 
 def say(*lines: str) -> None:

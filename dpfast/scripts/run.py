@@ -96,7 +96,9 @@ def _lines(entries: list[WrappedModule]) -> list[str]:
 
 def _summary(entry: WrappedModule) -> str:
     label = entry.cls if entry.wrappers < 2 else f"{entry.cls}, in the last of its {entry.wrappers} wrappers"
-    parts = [entry.fault(), entry.history and describe(entry.history).brief()]
+    has_failed = entry.history and not entry.history.calls and len(entry.history.options.devices) > 1
+    report = "No call has returned." if has_failed else entry.history and describe(entry.history).brief()
+    parts = [entry.fault(), report]
     if entry.own_code:
         parts.append(f"{entry.own_code}, made at {entry.line}, splits its calls by its own code, and not by dpfast's.")
     text = "\n".join(part for part in parts if isinstance(part, str))

@@ -187,6 +187,7 @@ class Reduction:
         """
         self._take(lane.index, streams.of(lane.device), grads, borrowed, fit)
 
+    @streams.recovering  # the calling thread runs it, so Ctrl-C may strike while a side stream is current
     def start(self) -> None:
         """Once every Pack of this pass has run. Lanes that used different weights are summed apart."""
         this, call = self._pass(), self._call

@@ -5,6 +5,7 @@ import copy
 import gc
 import inspect
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -200,7 +201,9 @@ class CtrlC:
         if event not in ("call", "c_return") or not code.co_filename.startswith(self.FILES):
             return
         # Python drops an exception in a finalizer, and holds back a signal while it takes a lock.
-        if code.co_flags & inspect.CO_GENERATOR or code.co_name in ("settle", "__del__"):
+        # A loan is settled by whichever thread ends the backward pass, so that would change the count from run to run.
+        callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+        if code.co_flags & inspect.CO_GENERATOR or callers & {"settle", "__del__"}:
             return
         self.chances += getattr(builtin, "__name__", "") != "__enter__"
         if self.chances == self.chance:

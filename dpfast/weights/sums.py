@@ -29,9 +29,10 @@ class _Loan:
     `record_stream` would keep each block from the next step for as long as the host is ahead of the devices.
     """
 
+    terms: Sequence[Term] = ()  # on the class, since Ctrl-C may cut `__init__` short
+
     def __init__(self, work: streams.Stream) -> None:
         self._work = work  # every step of a sum comes before one on this stream
-        self.terms: list[Term] = []
         self.scratch: list[Tensor] = []
 
     def settle(self) -> None:
@@ -79,7 +80,7 @@ def start_sum(
             ]
     schedule = _plan(route, devices, None if in_place else device, last.flat.nbytes, dtype, out_dtype)
     loan = _loan_for(device)
-    loan.terms += terms
+    loan.terms = [*loan.terms, *terms]
     loan.scratch = issue(schedule, [term.flat for term in terms], route, [term.ready for term in terms])
     return terms[-1].flat, streams.mark(streams.side(device, "work"))
 

@@ -454,12 +454,12 @@ void open_tape(int64_t number, Ints written, Ints trusted, Tensors inboxes, Tens
   tapes[number] = tape;
 }
 
-// With `packed`, the weights are the user's own, and are attached here.
-void lead(int64_t number, Tensors weights, Tensors inputs, c10::Device home, Ints packed) {
+// With `packed` or `aliases`, the weights are the user's own. With the former, they are attached here.
+void lead(int64_t number, Tensors weights, Tensors inputs, c10::Device home, Ints packed, Tensors aliases) {
   const std::shared_ptr<Tape> tape = tape_of(number);
   TORCH_CHECK(tape && !writer, "dpfast: a thread leads one open tape at a time.");
   tape->home = home;
-  Tensors attached = packed.empty() ? Tensors() : dpfast::attach(weights, true, tape->inboxes, tape->tokens, packed);
+  Tensors attached = packed.empty() ? std::move(aliases) : dpfast::attach(weights, true, tape->inboxes, tape->tokens, packed);
   weights.insert(weights.end(), inputs.begin(), inputs.end());
   writer = std::make_unique<Writer>(number, tape, weights, std::move(attached));
   c10::impl::tls_set_dispatch_key_included(kKey, true);

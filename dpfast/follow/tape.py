@@ -54,14 +54,19 @@ class Tape:
         self._ops.open(self._number, written, trusted, inboxes, tokens)
 
     def lead(
-        self, weights: Sequence[Tensor], inputs: Sequence[Tensor], device: torch.device, packed: Sequence[int] = ()
+        self,
+        weights: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        device: torch.device,
+        packed: Sequence[int] = (),
+        aliases: Sequence[Tensor] = (),
     ) -> None:
         """From now on this thread's ops are written down. They may use these tensors, and each other's results.
 
         With `packed`, as in a `Seat`, the weights are the user's own. Each op then gets an alias in their place, whose
-        gradient goes to an inbox.
+        gradient goes to an inbox. Or else the caller has made such `aliases` already.
         """
-        self._ops.lead(self._number, weights, inputs, device, packed)
+        self._ops.lead(self._number, weights, inputs, device, packed, aliases)
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[int, str]:
         """A hash of the path, and why it could not be written down, if so."""

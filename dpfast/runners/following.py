@@ -31,6 +31,7 @@ from ..watch.proof import Proof
 from ..watch.stop import Unproven
 from ..weights import LaneWeights
 from ..weights.broadcast import PendingBroadcast
+from ..weights.buckets import owns_weights
 from .eager import EagerRunner, Task
 
 _DELIVERIES = frozenset({Delivery.CUT, Delivery.CHUNK, Delivery.WHOLE, Delivery.PER_LANE, Delivery.DEVICE})
@@ -149,8 +150,9 @@ class FollowingRunner(EagerRunner):
     def _lead(self, weights: LaneWeights, shard: Shard) -> ShardOutput:
         try:
             replica, packed = self._leading(weights)
-            lead = functools.partial(self._tape.lead, replica.tensors, _inputs(shard), shard.lane.device, packed)
-            self.task.guard.on_start = lead
+            aliases = weights.values if type(replica) is Original and weights.values is not replica.tensors else ()
+            given = replica.tensors, _inputs(shard), shard.lane.device, packed, aliases
+            self.task.guard.on_start = functools.partial(self._tape.lead, *given)
             result = self.task.run_on(replica, shard, weights.storages)
             self._led = [result.output, *result.caches]
             self._leaves = _on_gpu(self._led)
@@ -171,7 +173,7 @@ class FollowingRunner(EagerRunner):
     def _leading(self, weights: LaneWeights) -> tuple[Replica, Sequence[int]]:
         """The first lane's module, and the events for `Tape.lead`."""
         snapshot, proof, arrivals = self.task.snapshot, self._proof, weights.arrivals
-        if weights.values is not snapshot.tensors:
+        if not owns_weights(weights.lane):
             arrivals.open(at_once=_torch.has_compiled())
             return self.replicate(weights), ()
         # It has the user's own weights, and waits only so as not to write to one before that has been sent.

@@ -23,7 +23,9 @@ _DETACHES = (Tensor.detach_, torch.detach_)
 _RESHAPES = ("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_")
 CHANGES = frozenset({*_SETTERS, *_DETACHES, *(getattr(Tensor, name) for name in _RESHAPES)})
 
-_flagging = forks.lock()  # the lanes each need the caller's tensor to require a gradient, for a moment
+# Each lane needs the caller's tensor to require a gradient for a moment. And torch can deadlock if two threads so much
+# as ask one view whether it is a leaf.
+_flagging = forks.lock()
 
 
 class Changes:
@@ -65,7 +67,8 @@ class Changes:
         """A piece of a leaf is no leaf, so torch would refuse to set its flag, or to use it once it is detached."""
         if is_on and not piece.is_inference():
             if not self._tied.get(leaf, piece.requires_grad):
-                self._tie(piece, leaf)
+                with _flagging, torch.enable_grad():
+                    self._tie(piece, leaf)
                 self._tied[leaf] = True
         elif leaf in self._tied:
             with torch.enable_grad():
@@ -80,17 +83,16 @@ class Changes:
         is_as_given = all(method in known for own, method, *_ in self._made if own is leaf)
         if not (is_as_given and (is_whole or leaf.delivery in (Delivery.CUT, Delivery.HOST))):
             raise RuntimeError(f"forward asks for the gradient of {leaf.path}, whose rows cannot be traced back.")
-        with _flagging, torch.enable_grad():
-            was_off = not source.requires_grad
-            try:
-                rows = source.requires_grad_()
-                if self._rows is not None and not is_whole:
-                    start, stop = self._rows.start * leaf.per_row, self._rows.stop * leaf.per_row
-                    rows = source.narrow(leaf.axis, start, stop - start)
-                _Tie.apply((piece,), Route(self._peer_access), rows)
-            finally:
-                if was_off:  # this try may yet be undone
-                    source.requires_grad_(False)
+        was_off = not source.requires_grad
+        try:
+            rows = source.requires_grad_()
+            if self._rows is not None and not is_whole:
+                start, stop = self._rows.start * leaf.per_row, self._rows.stop * leaf.per_row
+                rows = source.narrow(leaf.axis, start, stop - start)
+            _Tie.apply((piece,), Route(self._peer_access), rows)
+        finally:
+            if was_off:  # this try may yet be undone
+                source.requires_grad_(False)
 
 
 class _Tie(torch.autograd.Function):

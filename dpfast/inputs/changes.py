@@ -117,8 +117,12 @@ class Piece(Tensor):
 
     __torch_function__ = _torch.plain_functions()
     _changes: Any = None
-    requires_grad = property(_FLAG.__get__, _intercepted(_FLAG.__set__))  # type: ignore[assignment]
+    # The compiler can trace neither a tie nor this property.
+    requires_grad = property(  # type: ignore[assignment]
+        _torch.never_compiled(lambda piece: _FLAG.__get__(piece)), _torch.never_compiled(_intercepted(_FLAG.__set__))
+    )
+    requires_grad_ = _torch.never_compiled(_intercepted(Tensor.requires_grad_))
 
 
-for _name in (*_RESHAPES, "detach_", "requires_grad_"):
+for _name in (*_RESHAPES, "detach_"):
     setattr(Piece, _name, _intercepted(getattr(Tensor, _name)))

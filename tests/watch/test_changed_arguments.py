@@ -119,6 +119,19 @@ def test_the_same_points_in_each_call(way):
     assert bool(steps(by_assignment, WAYS[way], make)) == (way == "once")
 
 
+@pytest.mark.long
+def test_a_compiled_forward_asks_for_an_arguments_gradient():
+    net, ours, theirs = (
+        build(lambda net, x: net.lin(x.requires_grad_()).sin()),
+        table(8, 3).to(HOME),
+        table(8, 3).to(HOME),
+    )
+    (model := wrap(torch.compile(net, backend="eager")))(ours).sum().backward()
+    net(theirs).sum().backward()
+    assert_close(ours.grad, theirs.grad, **EXACT)
+    assert not why_once(model)
+
+
 CHANGES = {
     "unsqueeze_": lambda net, x: net.lin(x.unsqueeze_(1)),
     "t_": lambda net, x: net.lin(x.t_().T),

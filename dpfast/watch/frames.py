@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import random
@@ -36,14 +37,16 @@ _SPAWNS = (threading.Thread.start.__code__, ThreadPoolExecutor.submit.__code__)
 _local = threading.local()
 _shadowed: dict[tuple[int, str], int] = {}  # how many watches need a built-in replaced in a module's globals
 _shadowing = forks.lock()
+# A call that runs once follows the batch size too, and sets this to what marks a tensor's length.
+len_marker: contextvars.ContextVar[Callable[[Tensor, int], int] | None] = contextvars.ContextVar("len", default=None)
 
 
 def _len(value: Any, /) -> Any:
     """The built-in insists on a real int, so a module that calls it gets this one while the watch is on."""
     length = len(value)
     watched: Watched | None = getattr(_local, "watched", None)
-    if watched is None:  # a call that runs once follows the batch size too
-        return value.size(0) if hasattr(type(value), "is_its_parts") else length
+    if watched is None:
+        return mark(value, length) if isinstance(value, Tensor) and (mark := len_marker.get()) else length
     if not isinstance(value, Tensor) or not watched.is_following or watched.depth:
         return length
     with _torch.no_functions():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..inputs import numbers_of
 from ..lanes import LaneThreads
 from ..lanes.randomness import RandomState
 from ..once.engine import Steps
+from ..once.losses import Scalings
 from ..once.outputs import Results
 from ..outputs.tensors import noting_joins
 from ..plan import Lane
@@ -41,6 +43,7 @@ class Unreplicated:
         self._weights, self._image, self._findings = weights, image, findings
         self._subtrees = CleanSubtrees(threads, findings)
         self._steps: Steps = {}
+        self._scalings: weakref.WeakKeyDictionary[Proof, Scalings] = weakref.WeakKeyDictionary()
         self.joins: dict[str, None] = {}
 
     def run(self, request: Request, proof: Proof, stop: Stop, record: CallRecord, may_refuse: bool) -> Any:
@@ -104,7 +107,8 @@ class Unreplicated:
         record.has_followed, record.obstacle = False, None
         call = once.OnceCall(
             snapshot, request.method, request.arguments, plan, request.options, route, self._steps, self.joins,
-            results, request.is_turned, stop.cause, choices, functools.partial(self._subtrees.offer, request, record),
+            results, self._scalings.setdefault(proof, Scalings()), request.is_turned, stop.cause, choices,
+            functools.partial(self._subtrees.offer, request, record),
         )  # fmt: skip
         with route.during_call():
             with record.phase("weights"), torch.set_grad_enabled(request.modes.grad and choices is not None):

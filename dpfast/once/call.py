@@ -29,7 +29,8 @@ from ..watch.journal import SET_DATA
 from ..watch.path import Step, site_of, without_line
 from ..weights import LaneWeights
 from .engine import Engine, Steps
-from .outputs import Losses, Results
+from .losses import Losses, Scalings
+from .outputs import Results
 from .parts import Method, find_parts, marking
 from .spread import Lanes, Spread, Wrap, first_spread, is_spread
 from .subtrees import Choices, Subtrees
@@ -71,6 +72,7 @@ class OnceCall:
     steps: Steps
     joins: dict[str, None]
     results: Results
+    scalings: Scalings
     is_exact: bool  # the cut is not the one that the user meant, so BatchNorm must not show it
     cause: Hashable  # the torch call that made replicas wrong
     choices: Choices | None  # None if all is to run inline
@@ -103,6 +105,7 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
             stack.enter_context(marking(marked, _torch.no_functions))
             if engine and losses:
                 marked += stack.enter_context(_whole_parts(call, engine, losses))
+                stack.enter_context(losses.following(call.snapshot.modules, [given.args, given.kwargs]))
             if engine and call.choices:
                 stack.enter_context(modes.offering(OuterCall(engine, journal, {id(part.module) for part in marked})))
             if engine or journal:
@@ -135,7 +138,7 @@ def _engine(call: OnceCall, weights: Sequence[LaneWeights]) -> Engine:
     options, lanes = call.options, call.plan.lanes
     unit = math.gcd(*(lane.size for lane in lanes))
     shares = Lanes(tuple(lane.device for lane in lanes), tuple(lane.size // unit for lane in lanes), options.home)
-    engine = Engine(shares, call.route, call.steps, call.joins)
+    engine = Engine(shares, call.route, call.steps, call.joins, Losses(call.scalings))
     engine.norms.pools = int(options.sync_batchnorm or call.is_exact)
     engine.sums.may_wait = not call.snapshot.backward_hooks
     for own in weights:
@@ -205,7 +208,7 @@ class _Modes:
                 self._engine.copies.forget(args[0])
             return func(args[0], args[1].full() if is_spread(args[1]) else args[1])
         result = self._changes.make(func, *args, **kwargs) if func in CHANGES else func(*args, **kwargs)
-        if self._engine is None:
+        if self._engine is None or self._losses is None:
             return result
         if func in _BATCH_NORMS and type(result) is Spread and (node := result.grad_fn) is not None:
             node.register_hook(self._engine.norms.differentiable)
@@ -213,7 +216,7 @@ class _Modes:
             self._engine.sums.may_wait = False
             if call.choices is not None:
                 call.choices.is_on = False
-        return result
+        return self._losses.called(func, args, kwargs, result, self._base)
 
     def _operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if _torch.is_composite(op) and not any(map(_answers_for_itself, args)):

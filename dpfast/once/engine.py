@@ -15,7 +15,7 @@ from ..links import Route, streams
 from ..rules import Cut, Pool
 from ..thresholds import POOLED_BYTES, RECUT_BYTES
 from .exchange import Copies, Sums, pooled, sent
-from .outputs import Losses
+from .losses import Losses
 from .rewrites import REWRITES, Norms
 from .spread import Lanes, Spread, blocks, dense_like, form_of, is_spread, laid_out
 from .steps import Step, frozen
@@ -37,13 +37,13 @@ class _NoViewError(Exception):
 class Engine:
     """One call's. `steps` lasts between calls, and `joins` gets the names of the ops that had to join."""
 
-    def __init__(self, lanes: Lanes, route: Route, steps: Steps, joins: dict[str, None]) -> None:
+    def __init__(self, lanes: Lanes, route: Route, steps: Steps, joins: dict[str, None], losses: Losses) -> None:
         if len(steps) >= _MAX_LANES and lanes not in steps:
             del steps[next(iter(steps))]
         self.lanes, self.route, self._steps, self._joins = lanes, route, steps.setdefault(lanes, {}), joins
         self.streams = streams.current([lanes.home, *lanes.devices])
         self.copies, self.sums, self.norms = Copies(lanes.devices, route), Sums(lanes, route), Norms()
-        self.losses: Losses | None = Losses()  # until forward ends
+        self.losses: Losses | None = losses  # until forward ends
         self._backward = -1
         self._has_own_streams = any(own and own != torch.cuda.default_stream(own.device) for own in self.streams)
 
@@ -262,6 +262,8 @@ class Engine:
         lead = next((tensor for tensor in tensors if self.cut_of(tensor)), None)
         cuts = spreads and lead is not None and not (step.aliases or step.name.startswith("new_"))
         cuts &= not (step.columns and step.has_own)  # see [Note: Own results]
+        if self.losses is not None and lead is not None and _picks_rows(step.name, args):
+            self.losses.picked(result)
         return _mapped(result, lambda own: kept[id(own)] if id(own) in kept else self._like(own, lead) if cuts else own)
 
     def _like(self, tensor: Tensor, lead: Any) -> Tensor:
@@ -278,6 +280,12 @@ class Engine:
         parts = self.parts(tensor, cut, "")
         parts = [laid_out(part.clone() if part.device == tensor.device else part, order) for part in parts]
         return Spread.of(self, parts, form_of(layout, tensor.dtype, tensor.device, self.lanes, cut, is_guess))
+
+
+def _picks_rows(name: str, args: Sequence[Any]) -> bool:
+    """As `x[mask]` does, if the mask has the rows."""
+    masks = args[1] if name == "index" else args[1:] if name == "masked_select" else ()
+    return len(masks) == 1 and is_spread(masks[0]) and masks[0].dtype is torch.bool and not masks[0].form.is_guess
 
 
 def _mapped(result: Any, function: Callable[[Tensor], Tensor]) -> Any:

@@ -15,68 +15,20 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import _torch, rules, sharded, tree
+from .. import _torch, sharded, tree
 from ..devices import CPU
 from ..links import Route, place
 from ..links.transfer import gather_many
 from ..options import Options
-from ..rules import Pool
 from ..thresholds import SHARDED_FROM
 from ..tree import DEFAULT, Node, Path
-from ..watch import tags
-from ..watch.tags import Partial, Tags
+from .losses import Losses
+from .marks import unmarked
 from .spread import Spread, Unwrap, is_spread
 
 _chain = itertools.chain.from_iterable
 _values_of = operator.methodcaller("values")
 _children_of, _tensors_of = operator.itemgetter(_torch.CHILDREN), operator.itemgetter(_torch.BUFFERS, _torch.PARAMETERS)
-_MEAN = Partial(Pool.MEAN, is_loss=True)
-_STATISTIC = Partial(Pool.OWN, is_loss=False, is_exact=False)
-
-
-class Losses:
-    """Follows pooled results through the plain ops that make a loss of them."""
-
-    def __init__(self) -> None:
-        self._tags = Tags()
-        self.has_any = False
-        self.paused = 0  # above 0, a loss is meant for the whole batch
-
-    def pooled(self, tensor: Tensor, pool: Pool) -> None:
-        if not self.paused:
-            self.has_any = True
-            self._tags.mark(tensor, Partial(pool, tensor.ndim == 0))
-
-    def follow(self, op: Any, named: dict[str, Any], result: Any) -> None:
-        operands: list[Any] = [(tensor, self._tags.of(tensor)) for _, tensor in rules.operands(named)]
-        if not isinstance(result, Tensor) or not any(tag for _, tag in operands):
-            return
-        name = rules.name_of(op)
-        if name in ("add", "sub") and any(tag == _MEAN for _, tag in operands):
-            # A term that is a function of the whole batch is the same in each lane's entry, as a weight penalty is.
-            operands = [(tensor, None if tag == _STATISTIC else tag) for tensor, tag in operands]
-        tag = tags.combined(name, op.is_view, named, operands, lambda count: not count.requires_grad)
-        # A sum that is scaled may be a mean by now. As one number, both its mean and its sum are right.
-        if tag is None or self.paused or (tag.pool is Pool.SUM and name in ("mul", "div")):
-            tag = _STATISTIC
-        is_loss = tag.is_exact and (tag.is_loss or not result.ndim)
-        self._tags.mark(result, Partial(tag.pool, is_loss, tag.is_exact), is_view=op.is_view)
-
-    def clear(self) -> None:
-        self._tags.clear()
-
-    def by_lane(self, tensor: Tensor, lanes: int) -> Tensor:
-        """With the mean of the entries, or for a sum their sum, equal to one device's value."""
-        tag = self._tags.of(tensor)
-        if type(tag) is not Partial or not tag.is_loss or tag.pool not in (Pool.SUM, Pool.MEAN):
-            return tensor
-        entries = tensor.expand(lanes, *tensor.shape)
-        if tag.pool is Pool.SUM and (tensor.is_floating_point() or tensor.is_complex()):
-            entries = entries / lanes
-        elif tag.pool is Pool.SUM:
-            entries = entries // lanes
-            entries[0] += tensor % lanes
-        return entries.flatten(0, min(tensor.ndim, 1)).contiguous()
 
 
 class Results:
@@ -99,7 +51,7 @@ class Results:
             data, *orders = (self._leaf(None, lanes, member, None) for member in (own.data, *own[2:]))
             return PackedSequence(data, own.batch_sizes, *orders)
         if not isinstance(own, Tensor):
-            return own
+            return unmarked(own)
         is_stacked = self._options.scalars == "stack" and (rule is DEFAULT or type(rule) is int)
         if losses and is_stacked and not is_spread(own):
             own = losses.by_lane(own, lanes)

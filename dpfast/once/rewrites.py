@@ -17,7 +17,7 @@ from .. import rules
 from ..links import place
 from ..rules import Cut, Pool
 from .exchange import Copies
-from .outputs import Losses
+from .losses import Losses
 from .spread import Dispatcher, Lanes, Unwrap, Wrap, is_spread
 
 

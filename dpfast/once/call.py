@@ -141,11 +141,9 @@ def _engine(call: OnceCall, weights: Sequence[LaneWeights]) -> Engine:
     engine = Engine(shares, call.route, call.steps, call.joins, Losses(call.scalings))
     engine.norms.pools = int(options.sync_batchnorm or call.is_exact)
     engine.sums.may_wait = not call.snapshot.backward_hooks
-    for own in weights:
-        own.arrivals.wait_all()
     with torch.set_grad_enabled(torch.is_grad_enabled() and call.choices is not None):
         are_plain = not (call.snapshot.has_subclasses or weights[0].exotic)
-        engine.copies.lend(call.snapshot.tensors, [own.tensors() for own in weights], are_plain)
+        engine.copies.lend(call.snapshot.tensors, weights, are_plain)
     return engine
 
 

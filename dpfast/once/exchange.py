@@ -23,6 +23,7 @@ from ..links.transfer import Split, materialized, scatter_many
 from ..rules import Pool
 from ..sharded.store import compact
 from ..thresholds import ONE_BY_ONE_BYTES, POOL_BUCKET_BYTES
+from ..weights import LaneWeights
 from .spread import Family, Lanes, Spread
 
 _CAST = "cast"
@@ -34,6 +35,7 @@ class Loan(NamedTuple):
 
     tensors: Sequence[Tensor]
     lanes: list[list[Tensor]]
+    places: list[int]  # among the lent tensors, or -1
     storages: list[Any]
     unwritten: set[Any]
 
@@ -48,14 +50,26 @@ class Copies:
         self.attached: set[int] = set()  # the places of the lent tensors that autograd on the lanes has used
         self.lend([], [], True)
 
-    def lend(self, tensors: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]], are_plain: bool) -> None:
+    def lend(self, tensors: Sequence[Tensor], weights: Sequence[LaneWeights], are_plain: bool) -> None:
         """Serve these tensors and their views from the lanes' copies. `are_plain` if none is sparse or a subclass."""
-        self._tensors, self._lanes = tensors, lanes
-        self._are_plain, storages = are_plain, _storages(tensors, are_plain)
-        self._stamps = _stamps(tensors, storages)
+        self._tensors, self._lanes = tensors, [own.tensors() for own in weights]
+        self._arrivals = [own.arrivals for own in weights]
+        self._are_plain, self._storages = are_plain, _storages(tensors, are_plain)
+        self._versions = _torch.versions(tensors)
         self._places = dict(zip(map(id, tensors), itertools.count()))
-        self._lent = set(storages) - {None}
-        self._by_storage: dict[Any, list[int]] = {}  # made when a view first needs it
+        self._lent = dict(zip(self._storages, itertools.count()))  # those not yet written, each with a tensor's place
+        self._lent.pop(None, None)
+        self._are_apart = len(self._lent) == len(tensors)
+
+    def _await(self, places: Sequence[int]) -> None:
+        """Before a lane reads these, or the first one writes to them. The later weights are still on their way."""
+        for arrivals in self._arrivals if places else ():
+            arrivals.wait_for(max(places, key=arrivals.slots.__getitem__))
+
+    def _places_in(self, storage: Any) -> list[int]:
+        if self._are_apart:
+            return [self._lent[storage]]
+        return list(itertools.compress(itertools.count(), map(operator.is_, self._storages, itertools.repeat(storage))))
 
     def cast(self, source: Tensor, result: Tensor) -> None:
         """Each lane casts its own copy of a weight, as autocast has just done on the first device."""
@@ -73,30 +87,34 @@ class Copies:
 
         What forward has written or made since the call began is sent now.
         """
-        ids = list(map(id, tensors))
-        storages = _storages(tensors, self._are_plain and all(map(self._places.__contains__, ids)))
-        if None in set(storages):
+        places = list(map(self._places.get, map(id, tensors), itertools.repeat(-1)))
+        storages = _storages(tensors, self._are_plain and -1 not in places)
+        if None in (unwritten := set(storages)):
             return None
-        places = list(map(self._places.get, ids, itertools.repeat(0)))
-        now, then = _stamps(tensors, storages), list(map(self._stamps.__getitem__, places))
-        lanes = [list(map(lane.__getitem__, places)) for lane in self._lanes]
+        self._await(places)
+        *lanes, versions, lent = (
+            list(map(own.__getitem__, places)) for own in (*self._lanes, self._versions, self._storages)
+        )
+        now, then = [storages, _torch.versions(tensors)], [lent, versions]
         if torch.is_grad_enabled():
-            now = list(zip(now, map(_needs_grad, tensors), strict=True))
-            then = list(zip(then, map(_needs_grad, lanes[-1]), strict=True))
-        if now != then or not self._lent.issuperset(storages):
-            stale = [at for at, storage in enumerate(storages) if now[at] != then[at] or storage not in self._lent]
+            now.append(list(map(_needs_grad, tensors)))
+            then.append(list(map(_needs_grad, lanes[-1])))
+        if now != then or -1 in places or not self._lent.keys() >= unwritten:
+            pairs = enumerate(zip(zip(*now, strict=True), zip(*then, strict=True), strict=True))
+            stale = [at for at, (new, old) in pairs if new != old or places[at] < 0 or new[0] not in self._lent]
             splits = [Split(materialized(tensors[at]), None) for at in stale]
             for at, others in zip(stale, scatter_many(splits, self._devices[1:], self._route), strict=True):
                 for lane, copy in zip(lanes, (tensors[at], *others), strict=True):
                     lane[at] = copy
-        return Loan(tensors, lanes, storages, set(storages))
+        return Loan(tensors, lanes, places, storages, unwritten)
 
     def of(self, tensor: Tensor) -> Sequence[Tensor]:
         if tensor.is_cpu:
             return [tensor] * len(self._devices)
         storage, version = tensor.untyped_storage(), _version(tensor)
         at = self._places.get(id(tensor)) if storage in self._lent else None
-        if at is not None and self._stamps[at][1:] == (storage, version):
+        if at is not None and self._storages[at] is storage and self._versions[at] == version:
+            self._await([at])
             return [lane[at] for lane in self._lanes]
         if _torch.is_lazy_value(tensor):
             return sent([tensor.clone()] * len(self._devices), self._devices, self._route)
@@ -113,18 +131,20 @@ class Copies:
 
     def _bases(self, storage: Any) -> list[tuple[_Base, Sequence[Tensor]]]:
         """The lent tensors in this storage, with their copies."""
-        for at, stamp in () if self._by_storage else enumerate(self._stamps):
-            self._by_storage.setdefault(stamp[1], []).append(at)
-        places = (at for at in self._by_storage[storage] if self._stamps[at][2] == _version(self._tensors[at]))
+        places = [at for at in self._places_in(storage) if self._versions[at] == _version(self._tensors[at])]
+        self._await(places)
         return [(_Base.of(self._tensors[at]), [lane[at] for lane in self._lanes]) for at in places]
 
     def forget(self, tensor: Tensor) -> None:
         """It is about to be written, perhaps through `.data`, which no version counter shows."""
         if _torch.is_strided(tensor):
-            self.forget_storages([tensor.untyped_storage()])
+            if (storage := tensor.untyped_storage()) in self._lent:
+                self._await(self._places_in(storage))
+            self.forget_storages([storage])
 
     def forget_storages(self, storages: Sequence[Any]) -> None:
-        self._lent.difference_update(storages)
+        for storage in self._lent.keys() & storages:
+            del self._lent[storage]
         for storage in set(self._sent).intersection(storages) if len(storages) > 1 else storages:
             self._sent.pop(storage, None)
         for loan, _ in self._saved:
@@ -133,12 +153,12 @@ class Copies:
     def note_saved(self, loan: Loan, ignored: Collection[int]) -> None:
         """Autograd may have saved these copies. `ignored` has the ids of the tensors that no backward reads."""
         self._saved.append((loan, ignored))
-        self.attached.update(map(self._places.__getitem__, self._places.keys() & map(id, loan.tensors)))
+        self.attached.update(loan.places)
 
     def update_saved(self) -> None:
         """As forward ends. On one device, backward sees what has been written to a saved tensor through `.data`."""
         while self._saved:
-            (tensors, lanes, storages, unwritten), ignored = self._saved.pop()
+            (tensors, lanes, _, storages, unwritten), ignored = self._saved.pop()
             for at, storage in () if unwritten.issuperset(storages) else enumerate(storages):
                 if storage not in unwritten and id(tensors[at]) not in ignored:
                     self._update(tensors[at], storage, [lane[at] for lane in lanes])
@@ -163,10 +183,6 @@ def _storages(tensors: Sequence[Tensor], are_plain: bool) -> list[Any]:
     if are_plain:
         return list(map(Tensor.untyped_storage, tensors))
     return [own.untyped_storage() if type(own) is not Spread and _torch.is_strided(own) else None for own in tensors]
-
-
-def _stamps(tensors: Sequence[Tensor], storages: list[Any]) -> list[Any]:
-    return list(zip(map(id, tensors), storages, _torch.versions(tensors), strict=True))
 
 
 class _Base(NamedTuple):

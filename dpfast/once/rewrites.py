@@ -86,8 +86,8 @@ def _pooled_forward(name: str, named: dict[str, Any]) -> tuple[Tensor, ...]:
     momentum = named.get("momentum", named.get("exponential_average_factor"))
     for role, value in (("running_mean", mean), ("running_var", variance * (count / max(count - 1, 1)))):
         if named[role] is not None:
-            named[role].lerp_(value.to(named[role].dtype), momentum)
             given.run.copies.forget(named[role])
+            named[role].lerp_(value.to(named[role].dtype), momentum)
     centred.mul_((scale if named["weight"] is None else scale * named["weight"]).view(shape))
     if named["bias"] is not None:
         centred.add_(named["bias"].view(shape))

@@ -141,7 +141,7 @@ def _arguments(
         if type(value) not in (Spread, Tensor, nn.Parameter) or vars(value) or value.device != options.home:
             return None
         if is_spread(value):
-            if not value.is_its_parts or value.run is not engine or value.form.is_guess:
+            if not value.is_its_parts or value.run is not engine or value.form.guess:
                 return None
             leaf.axis = value.cut.axis
             leaf.size = value.shape[leaf.axis]

@@ -12,12 +12,13 @@ from torch import Tensor
 from .. import _torch, rules
 from ..lanes.randomness import separate_streams
 from ..links import Route, streams
+from ..plan import apportion
 from ..rules import Cut, Pool
 from ..thresholds import POOLED_BYTES, RECUT_BYTES
 from .exchange import Copies, Sums, pooled, sent
 from .losses import Losses
 from .rewrites import REWRITES, Norms
-from .spread import Lanes, Spread, blocks, dense_like, form_of, is_spread, laid_out
+from .spread import Guess, Lanes, Spread, blocks, dense_like, form_of, is_spread, laid_out
 from .steps import Step, frozen
 
 aten = torch.ops.aten
@@ -55,7 +56,7 @@ class Engine:
             self.sums.take()
 
     def cut_of(self, tensor: Any) -> Cut | None:
-        return tensor.cut if is_spread(tensor) and tensor.form.lanes == self.lanes else None
+        return tensor.cut if is_spread(tensor) and tensor.form.lies_on(self.lanes) else None
 
     def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # Autograd detaches each result that it saves, and each gradient that it stores.
@@ -108,13 +109,19 @@ class Engine:
         """A layer's arguments with its input cut, if that is plain and large, as after a join or a visit to NumPy."""
         if (at := _LAYERS.get(op)) is None or not self._can_cut(tensor := args[at]):
             return None
-        if tensor.nbytes < RECUT_BYTES or len(tensor) % sum(self.lanes.sizes) or self.copies.is_lent(tensor):
+        if tensor.nbytes < RECUT_BYTES or self.copies.is_lent(tensor):
             return None
+        lanes = self.lanes
+        if len(tensor) % sum(lanes.sizes):  # as an expert's rows are. Each new number of them needs new steps
+            lanes = lanes._replace(sizes=apportion(len(tensor), lanes.sizes))
+            if min(lanes.sizes) < 2 or tensor.nbytes < RECUT_BYTES * len(lanes.sizes):
+                return None
         if _torch.is_checkpointing():  # no mode would see this op when it runs again
             return None
         if _torch.backward_id() != -1:  # it may be a lane's own, in the graph of a subtree
             return None
-        return [*args[:at], self._cut(tensor, Cut(0), is_guess=True), *args[at + 1 :]]
+        guess = Guess.PICKED if self.losses and self.losses.picked_cut(tensor) == Cut(0) else Guess.ANY
+        return [*args[:at], self._cut(tensor, Cut(0), lanes, guess), *args[at + 1 :]]
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], spreads: bool) -> Any:
         if (rewrite := REWRITES.get(op)) and (result := rewrite(self, op, args, kwargs)) is not None:
@@ -155,7 +162,7 @@ class Engine:
             elif is_dropped:
                 parts.append([tensor, *[None] * (len(self.lanes.sizes) - 1)])
             else:
-                parts.append(self.parts(tensor, cut, step.name))
+                parts.append(self.parts(tensor, cut, step.name, step.lanes))
         if step.numbers is not None:
             parts[step.numbers] = [part - part.min() for part in parts[step.numbers]]
         if step.addend is not None:
@@ -203,7 +210,7 @@ class Engine:
         if kept and id(first) in kept:
             return kept[id(first)]
         form, order = step.result(at, parts)
-        place, sizes = form.place, self.lanes.sizes
+        place, sizes = form.place, step.lanes.sizes
         if place is Pool.OWN:
             return Spread.of(self, parts, form)
         if place is Pool.MEAN or step.is_share:
@@ -216,21 +223,22 @@ class Engine:
             return result
         assert isinstance(place, Pool)
         total = pooled(parts, place, self.lanes.home, self.route)
-        if self.losses is not None and not step.is_guess:
+        if self.losses is not None and step.guess is not Guess.ANY:
             self.losses.pooled(total, place)
         return total
 
-    def parts(self, tensor: Any, cut: Cut | None, op: str) -> Sequence[Tensor]:
+    def parts(self, tensor: Any, cut: Cut | None, op: str, lanes: Lanes | None = None) -> Sequence[Tensor]:
         """An operand as each lane needs it: its rows, or with no `cut` all of it."""
+        lanes = lanes or self.lanes
         if is_spread(tensor):
-            if cut and tensor.family.whole is None and self.cut_of(tensor) == cut:
+            if cut and tensor.family.whole is None and tensor.cut == cut and tensor.form.lanes == lanes:
                 return tensor.parts
             tensor = tensor.gathered(op)
             if cut is None:
                 return sent([tensor] * len(self.lanes.devices), self.lanes.devices, self.route)
         if cut is None:
             return self.copies.of(tensor)
-        pieces = sent(blocks(tensor, cut, self.lanes.sizes), self.lanes.devices, self.route)
+        pieces = sent(blocks(tensor, cut, lanes.sizes), self.lanes.devices, self.route)
         if _torch.is_dense(tensor):  # the rows that stay are a view, and cuDNN's RNNs take no gaps
             pieces = [piece if _torch.is_dense(piece) else piece.clone() for piece in pieces]
         return pieces if cut.outer == 1 else [piece.flatten(cut.axis, cut.axis + 1) for piece in pieces]
@@ -269,23 +277,23 @@ class Engine:
     def _like(self, tensor: Tensor, lead: Any) -> Tensor:
         cut = lead.cut
         is_alike = self._can_cut(tensor) and tensor.shape[: cut.axis + 1] == lead.shape[: cut.axis + 1]
-        return self._cut(tensor, cut, lead.form.is_guess) if is_alike else tensor
+        return self._cut(tensor, cut, lead.form.lanes, lead.form.guess) if is_alike else tensor
 
     def _can_cut(self, tensor: Tensor) -> bool:
         is_plain = type(tensor) is Tensor and _torch.is_strided(tensor) and not _torch.is_lazy_value(tensor)
         return is_plain and tensor.device == self.lanes.home and tensor.numel() > 0
 
-    def _cut(self, tensor: Tensor, cut: Cut, is_guess: bool) -> Tensor:
+    def _cut(self, tensor: Tensor, cut: Cut, lanes: Lanes, guess: Guess) -> Tensor:
         layout, order = dense_like([tensor], None, ())
-        parts = self.parts(tensor, cut, "")
+        parts = self.parts(tensor, cut, "", lanes)
         parts = [laid_out(part.clone() if part.device == tensor.device else part, order) for part in parts]
-        return Spread.of(self, parts, form_of(layout, tensor.dtype, tensor.device, self.lanes, cut, is_guess))
+        return Spread.of(self, parts, form_of(layout, tensor.dtype, tensor.device, lanes, cut, guess))
 
 
 def _picks_rows(name: str, args: Sequence[Any]) -> bool:
     """As `x[mask]` does, if the mask has the rows."""
     masks = args[1] if name == "index" else args[1:] if name == "masked_select" else ()
-    return len(masks) == 1 and is_spread(masks[0]) and masks[0].dtype is torch.bool and not masks[0].form.is_guess
+    return len(masks) == 1 and is_spread(masks[0]) and masks[0].dtype is torch.bool and not masks[0].form.guess
 
 
 def _mapped(result: Any, function: Callable[[Tensor], Tensor]) -> Any:

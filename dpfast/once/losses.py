@@ -25,7 +25,7 @@ from ..watch.frames import Shadows
 from ..watch.path import is_ours, site_of
 from ..watch.tags import Batch, Partial, Rows, Tags
 from .marks import Marks, users_globals
-from .spread import Spread
+from .spread import Guess, Spread
 
 
 class _Scaled(Partial):
@@ -146,12 +146,12 @@ class Losses:
         return marks.make(result, int(type(dim) is int and dim % args[0].ndim == axis))
 
     def _axis(self, tensor: Any) -> int | None:
-        cut = self._picked_cut(tensor) if type(tensor) is Tensor else None
-        if type(tensor) is Spread and hasattr(tensor, "run") and not tensor.form.is_guess:
+        cut = self.picked_cut(tensor) if type(tensor) is Tensor else None
+        if type(tensor) is Spread and hasattr(tensor, "run") and tensor.form.guess is not Guess.ANY:
             cut = tensor.cut
         return None if cut is None else cut.axis
 
-    def _picked_cut(self, tensor: Tensor) -> Cut | None:
+    def picked_cut(self, tensor: Tensor) -> Cut | None:
         return tag.cut if type(tag := self._tags.of(tensor)) is Rows else None
 
     def _pool(self, tensor: Tensor) -> Pool | None:
@@ -181,7 +181,7 @@ class Losses:
 
     def _of_picked(self, op: Any, named: dict[str, Any], operands: list[Any], result: Tensor) -> Rows | Partial | None:
         lead, (axis, outer) = next((own, tag.cut) for own, tag in operands if tag)
-        layout = rules.find(op, named, self._picked_cut, max(lead.shape[axis] // outer, 1))
+        layout = rules.find(op, named, self.picked_cut, max(lead.shape[axis] // outer, 1))
         place = layout and layout.result(0, result.ndim)
         return Rows(place, _PICKED) if isinstance(place, Cut) else place and Partial(place, False)
 

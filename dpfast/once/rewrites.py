@@ -40,7 +40,7 @@ class Norms:
         if self.pools:
             self._pooled.update(id(own) for own in (weight, running_mean) if own is not None)
         is_named = self.pools or (self._pooled and not self._pooled.isdisjoint((id(weight), id(running_mean))))
-        has_rows = cut.axis == 0 and not x.form.is_guess and lanes.devices[0] == lanes.home
+        has_rows = cut.axis == 0 and not x.form.guess and lanes.devices[0] == lanes.home
         if has_rows and can_keep_own and not is_named and x.numel() // x.shape[1] * min(lanes.sizes) > sum(lanes.sizes):
             return None
         return _pooled_forward(rules.name_of(op), rules.bind(op, args, {}))

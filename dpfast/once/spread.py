@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
 import functools
 import itertools
 from collections.abc import Sequence
@@ -31,6 +32,14 @@ class Lanes(NamedTuple):
     home: torch.device
 
 
+class Guess(enum.IntEnum):
+    """What lies on the axis of a plain tensor that was cut to share the work. Its shares may be its own."""
+
+    NONE = 0  # it was not: each lane has its rows of the batch
+    PICKED = 1  # rows that a mask has picked, from any lane
+    ANY = 2
+
+
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Form:
     """All that is known of a spread tensor but its values. `form_of` makes each one once, so it hashes quickly."""
@@ -40,7 +49,11 @@ class Form:
     device: torch.device
     lanes: Lanes
     place: Cut | Pool | None  # `Pool.OWN`, a `Pool.SUM` that is yet to be taken, or None if it has no parts
-    is_guess: bool = False  # it was cut to share the work, and what lies on that axis may not be rows
+    guess: Guess = Guess.NONE
+
+    def lies_on(self, lanes: Lanes) -> bool:
+        """Whether a call with these lanes can use its parts where they are."""
+        return self.lanes == lanes or (bool(self.guess) and self.lanes._replace(sizes=lanes.sizes) == lanes)
 
 
 form_of = functools.lru_cache(4096)(Form)
@@ -105,8 +118,9 @@ class Spread(Tensor):
 
     @property
     def is_its_parts(self) -> bool:
-        """Whether those, end to end, are all of it."""
-        return self.family.whole is None and (cut := self.cut) is not None and cut.outer == 1
+        """Whether those, end to end and in the call's shares, are all of it."""
+        is_cut = self.family.whole is None and (cut := self.cut) is not None and cut.outer == 1
+        return is_cut and self.form.lanes == self.run.lanes
 
     def share(self) -> None:
         """Ordinary autograd on the lanes has its parts too."""
@@ -266,6 +280,12 @@ class _Gather(torch.autograd.Function):
         return grad
 
 
+def _wrapped(run: Dispatcher, cut: Cut, *parts: Tensor) -> Spread:
+    layout, order = dense_like(parts, cut, run.lanes.sizes)
+    form = form_of(layout, parts[0].dtype, run.lanes.home, run.lanes, cut)
+    return Spread.of(run, [laid_out(part.detach(), order) for part in parts], form)
+
+
 class Wrap(torch.autograd.Function):
     """Parts in, one tensor out."""
 
@@ -273,9 +293,7 @@ class Wrap(torch.autograd.Function):
     def forward(ctx: Any, run: Dispatcher, cut: Cut, *parts: Tensor) -> Spread:
         ctx.set_materialize_grads(False)
         ctx.run, ctx.cut = run, cut
-        layout, order = dense_like(parts, cut, run.lanes.sizes)
-        form = form_of(layout, parts[0].dtype, run.lanes.home, run.lanes, cut)
-        return Spread.of(run, [laid_out(part.detach(), order) for part in parts], form)
+        return _wrapped(run, cut, *parts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -304,4 +322,5 @@ class Unwrap(torch.autograd.Function):
         with streams.using(ctx.run.streams):
             if any(map(_torch.is_batched, grads)):
                 return None, None, gather_many([grads], [ctx.cut.axis], ctx.run.lanes.home, ctx.run.route)[0]
-            return None, None, Wrap.apply(ctx.run, ctx.cut, *grads)
+            join = Wrap.apply if torch.is_grad_enabled() else _wrapped
+            return None, None, join(ctx.run, ctx.cut, *grads)

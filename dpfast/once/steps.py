@@ -15,7 +15,7 @@ from .. import _torch, rules
 from ..rules import Cut, Layout, Pool, filled
 from ..sharded.geometry import StridedView
 from ..sharded.store import compact
-from .spread import Form, Lanes, Spread, dense_like, form_of, is_spread
+from .spread import Form, Guess, Lanes, Spread, dense_like, form_of, is_spread
 
 _HOLE = torch.empty(0, device="cpu")
 _UNSPREAD = ("_conj", "_neg_view")  # their results are flags on a tensor, which the whole would lack
@@ -52,7 +52,7 @@ class Step:
         named = rules.bind(op, args, kwargs)
         given = dict([*zip(named, args, strict=False), *kwargs.items()])
         operands = rules.operands(given)
-        self.name, self._lanes = rules.name_of(op), lanes
+        self.name, self._usual = rules.name_of(op), lanes
         is_padded = "efficient_attention" in self.name and "attn_bias" in named
         self.op = functools.partial(_with_padded_mask, op, list(named).index("attn_bias")) if is_padded else op
         self.writes = [at for at, (role, _) in enumerate(operands) if role in rules.written(op)]
@@ -61,9 +61,10 @@ class Step:
         self.is_random = rules.is_random(op, named)
         self.columns: list[Sequence[Any]] = []
         forms: list[Any] = [tensor.form if is_spread(tensor) else None for _, tensor in operands]  # type: ignore[attr-defined]
+        self.lanes = lanes = _lanes_of(forms, lanes)
         places = [form.place if form and form.lanes == lanes else None for form in forms]
         cuts = {id(own): place for (_, own), place in zip(operands, places, strict=True) if type(place) is Cut}
-        self.is_guess = bool(cuts) and all(form.is_guess for form in forms if form and type(form.place) is Cut)
+        self.guess = min((form.guess for form in forms if form and form.lanes == lanes), default=Guess.NONE)
         if self.name in _UNSPREAD or torch.Tag.inplace_view in op.tags:
             return
         layout = _with_rows(op, named, cuts, lanes) if cuts else _without_rows(op, self.name, named, places)
@@ -99,11 +100,11 @@ class Step:
                     StridedView(view.shape, view.stride(), view.storage_offset()),
                     layout.result(at, view.ndim),
                 )
-                self.views.append(form_of(strides, view.dtype, forms[0].device, lanes, place, self.is_guess))
+                self.views.append(form_of(strides, view.dtype, forms[0].device, lanes, place, self.guess))
         self._lay_out(self.op, given, len(args), layout)
 
     def _lay_out(self, op: Any, given: dict[str, Any], positional: int, layout: Layout) -> None:
-        lanes, calls = self._lanes, []
+        lanes, calls = self.lanes, []
         for size, device in zip(lanes.sizes, lanes.devices, strict=True):
             own = layout.arguments(given, size, sum(lanes.sizes))
             if given.get("device") is not None:
@@ -134,12 +135,19 @@ class Step:
         first = parts[0]
         key = at, first.shape, first.dtype  # a mask's values decide the shape, and the default dtype may change
         if (known := self._results.get(key)) is None:
-            lanes, place = self._lanes, self._layout.result(at, first.ndim)
+            place = self._layout.result(at, first.ndim)
+            lanes = self._usual if place is Pool.SUM else self.lanes  # so that any two can be added
             layout, order = dense_like(parts, place if type(place) is Cut else None, lanes.sizes)
             device = lanes.home if first.device.type == lanes.home.type else first.device  # as an attention's seed
-            form = form_of(layout, first.dtype, device, lanes, place, self.is_guess)
+            form = form_of(layout, first.dtype, device, lanes, place, self.guess)
             known = self._results[key] = form, None if order == sorted(order) else order
         return known
+
+
+def _lanes_of(forms: Sequence[Form | None], usual: Lanes) -> Lanes:
+    """An op runs in the call's shares, unless all its operands were cut in others."""
+    own = [form.lanes for form in forms if form and form.lies_on(usual)]
+    return usual if usual in own or not own else own[0]
 
 
 def _with_rows(op: Any, named: dict[str, Any], cuts: dict[int, Any], lanes: Lanes) -> Layout | None:

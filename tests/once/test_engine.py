@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpfast
 from dpfast import kernels
+from dpfast.once import engine
 from tests import vgpu
 from tests.oracle import EXACT, HOME, Function, assert_same_step, grads, linear, loss_of, randn, wrap
 from tests.watch.trials import Box, build, compare, labelled, like_one_device, rows, table
@@ -319,6 +320,34 @@ def test_a_jagged_tensor_of_the_rows():
         return net.head(jagged).sin().values()
 
     compare(lambda: build(forward, head=nn.Linear(5, 2)), rows(8, 2, 3))
+
+
+AFTER_A_CUT = {
+    "it is returned": lambda net, h, e: e,
+    "it goes back": lambda net, h, e: h.index_put((torch.arange(len(e), device=h.device),), e),
+    "it meets the rows": lambda net, h, e: h @ e.T,
+    "it meets another": lambda net, h, e: e[:, None] * net.head(h[:9]).sin()[None],
+    "it meets its like": lambda net, h, e: e.sin() * net.head(h[1:].flip(0)),
+    "it is pooled": lambda net, h, e: [e.mean(0), e.std(0), e.amax(0), F.mse_loss(e, e.detach().exp())],
+    "it is folded": lambda net, h, e: net.head(torch.cat([e, -e], 1).view(-1, 5)).cumsum(0).tanh(),
+    "it is written": lambda net, h, e: e.mul_(2).relu_() + e[1:2],
+    "it is normalised": lambda net, h, e: F.batch_norm(e, None, None, training=True) + F.layer_norm(e, (5,)),
+    "it attends": lambda net, h, e: F.scaled_dot_product_attention(*[e[:, None, :, None].repeat(1, 2, 1, 8)] * 3),
+    "it has labels": lambda net, h, e: F.cross_entropy(e, h[1:].argmax(1)),
+}
+
+
+@pytest.mark.parametrize("case", AFTER_A_CUT)
+def test_a_layer_cuts_a_number_of_rows_that_the_lanes_do_not_divide(case, monkeypatch):
+    def forward(net, x):
+        expert = net.head((h := centred(net, x))[1:] * 2)
+        sizes.append([len(part) for part in getattr(expert, "parts", ())])
+        return AFTER_A_CUT[case](net, h, expert)
+
+    sizes = []
+    monkeypatch.setattr(engine, "RECUT_BYTES", 1)
+    compare(lambda: build(forward, head=nn.Linear(5, 5)), rows(12, 3))
+    assert sizes[-1] == [3, 3, 3, 2]
 
 
 # Losses

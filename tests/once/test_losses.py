@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from dpfast.once import engine
 from tests.oracle import EXACT, Function, randn, wrap
 from tests.watch.trials import build, integers, offers
 
@@ -96,6 +97,16 @@ def test_the_entries_of_a_sum_add_up_to_one_devices_value(name):
 def test_a_loss_that_may_be_either_is_one_number(name):
     for loss, wanted in pairs(keeping(DOUBTS[name])):
         assert_close(loss, wanted, **EXACT)
+
+
+def test_picked_rows_that_a_layer_has_cut_again(monkeypatch):
+    def loss(each, h, y):
+        picked = h.repeat(1, 3).view(-1, 3, 5)[y > 0].flatten(0, 1)
+        return (picked @ torch.ones(5, 2).to(h)).sin().sum() / len(picked)
+
+    monkeypatch.setattr(engine, "RECUT_BYTES", 1)
+    for losses, wanted in pairs(keeping(loss)):
+        assert_close(losses, wanted.expand(4), **EXACT)
 
 
 def test_a_branch_that_is_first_taken_later_is_learnt_in_the_next_call():

@@ -15,6 +15,7 @@ from tests.watch.trials import build
 pytestmark = [pytest.mark.virtual, pytest.mark.without_rules("cublas")]  # its workspaces would dwarf these models
 ROWS, WIDTH = 512, 32
 BLOCKS = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(10))
+EXPERT = nn.Sequential(nn.Linear(WIDTH, 8 * WIDTH), nn.GELU(), nn.Linear(8 * WIDTH, WIDTH))
 
 
 def stack(each=None, once=None):
@@ -49,7 +50,14 @@ def through_numpy(net, h):
     return torch.from_numpy(h.detach().cpu().numpy()).to(h)
 
 
+def experts(net, h):
+    """All but three rows are picked."""
+    picked = torch.ones(len(h), dtype=torch.bool, device=h.device).cumsum(0).gt(3).nonzero()[:, 0]
+    return h.index_add(0, picked, net.expert(h[picked])) - h.mean(0)
+
+
 FORWARDS = {
+    "an expert": stack(once=experts),
     "a mean and a deviation in every block": stack(each=lambda net, h: (h - h.mean(0)) / h.std(0)),
     "minibatch stddev in every block": stack(each=minibatch_stddev),
     "a codebook": stack(once=codebook),
@@ -73,7 +81,7 @@ def peak(make_model, x):
 
 
 def model_of(forward):
-    return build(forward, blocks=BLOCKS, codes=torch.randn(4, WIDTH), found={}, gru=nn.GRU(WIDTH, WIDTH))
+    return build(forward, blocks=BLOCKS, expert=EXPERT, codes=torch.randn(4, WIDTH), found={}, gru=nn.GRU(WIDTH, WIDTH))
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 from .. import _torch, rules
 from ..rules import Cut, Pool
 from ..watch import tags
-from ..watch.frames import Shadows
+from ..watch.frames import Shadows, len_marker
 from ..watch.path import is_ours, site_of
 from ..watch.tags import Batch, Partial, Rows, Tags
 from .marks import Marks, users_globals
@@ -68,15 +69,17 @@ class Losses:
         if self.paused or not self._scalings.unknown:
             yield
             return
-        marks, shadows = Marks(), Shadows()
+        marks, shadows, outer = Marks(), Shadows(), len_marker.get()
         try:
             self._marks = marks
+            len_marker.set(functools.partial(self._marked_length, marks))
             for space in users_globals(modules):
                 shadows.add(space, "len")
             yield
             self._scalings.unknown.discard(None)
         finally:
             self._marks = None
+            len_marker.set(outer)
             shadows.remove()
             marks.close([*arguments, *map(vars, modules)])
 
@@ -144,6 +147,10 @@ class Losses:
             return torch.Size([marks.make(size, int(at == axis)) for at, size in enumerate(result)])
         dim = (*args[1:], *kwargs.values(), axis)[0]
         return marks.make(result, int(type(dim) is int and dim % args[0].ndim == axis))
+
+    def _marked_length(self, marks: Marks, tensor: Tensor, length: int) -> Any:
+        with _torch.no_functions():
+            return marks.make(length, int(self._axis(tensor) == 0))
 
     def _axis(self, tensor: Any) -> int | None:
         cut = self.picked_cut(tensor) if type(tensor) is Tensor else None

@@ -93,6 +93,8 @@ class Results:
 
     def _placed(self, tensor: Any) -> Tensor:
         options, device = self._options, self._options.output_device
+        if is_spread(tensor) and tensor.requires_grad and tensor.is_leaf:  # a copy would not lie in the graph
+            return tensor  # type: ignore[no-any-return]
         if _has_shards(tensor):
             parts = Unwrap.apply(tensor.run, tensor.cut, tensor)
             is_large = tensor.nbytes >= SHARDED_FROM and device.type == tensor.device.type

@@ -350,6 +350,19 @@ def test_a_layer_cuts_a_number_of_rows_that_the_lanes_do_not_divide(case, monkey
     assert sizes[-1] == [3, 3, 3, 2]
 
 
+def test_a_leaf_that_forward_returns_can_be_differentiated_by():
+    def forward(net, x):
+        return centred(net, x := x.detach().requires_grad_()), x
+
+    results, x = [], randn(8, 3)
+    for model in twins(forward):
+        output, leaf = model(x)
+        (slope,) = torch.autograd.grad(output.sin().sum(), leaf, create_graph=True)
+        slope.square().sum().backward()
+        results.append([own.detach().cpu() for own in (leaf, slope, leaf.grad, *grads(model).values())])
+    assert_close(*results, **EXACT)
+
+
 # Losses
 
 

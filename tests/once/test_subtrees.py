@@ -413,13 +413,15 @@ def test_a_loss_that_is_kept_holds_no_weights_on_the_lanes(ran):
         net.mean.lerp_(x.mean(0), 0.5)
         return net.child(x)
 
+    gc.collect()
+    before = torch.cuda.memory_allocated(1)
     model = wrap(build(forward, child=nn.Linear(3, 4096), mean=table(3)))
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.01), []
     for x in randn(4, 4, 3):
         losses.append(model(x).sum())
         losses[-1].backward()
         optimizer.step()
-    assert torch.cuda.memory_allocated(1) < 1.5 * sum(weight.nbytes for weight in model.parameters())
+    assert torch.cuda.memory_allocated(1) - before < 1.5 * sum(weight.nbytes for weight in model.parameters())
     assert ran == [2] * 4
 
 

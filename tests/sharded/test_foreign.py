@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 from torch.utils import cpp_extension
@@ -21,7 +22,9 @@ def first_element():
     key = hashlib.sha256(f"{source}{torch.__version__}".encode()).hexdigest()[:12]
     cache = Path.home() / ".cache" / "dpfast-tests" / f"foreign-{key}"
     cache.mkdir(parents=True, exist_ok=True)
-    return cpp_extension.load("foreign", [str(source)], build_directory=str(cache)).first_element
+    with filelock.FileLock(cache / "building"):
+        (cache / "lock").unlink(missing_ok=True)  # a build that was killed leaves it, and torch would wait for ever
+        return cpp_extension.load("foreign", [str(source)], build_directory=str(cache)).first_element
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ..lanes.randomness import separate_streams
 from ..links import Route, streams
 from ..plan import apportion
 from ..rules import Cut, Pool
+from ..sharded.operators import replace_tensors
 from ..thresholds import POOLED_BYTES, RECUT_BYTES
 from .exchange import Copies, Sums, pooled, sent
 from .losses import Losses
@@ -272,9 +273,12 @@ class Engine:
         cuts &= not (step.columns and step.has_own)  # see [Note: Own results]
         if self.losses is not None and lead is not None and _picks_rows(step.name, args):
             self.losses.picked(result)
-        return _mapped(result, lambda own: kept[id(own)] if id(own) in kept else self._like(own, lead) if cuts else own)
+        lead = lead if cuts else None
+        return replace_tensors(result, lambda own: kept[id(own)] if id(own) in kept else self._like(own, lead))
 
     def _like(self, tensor: Tensor, lead: Any) -> Tensor:
+        if lead is None:
+            return tensor
         cut = lead.cut
         is_alike = self._can_cut(tensor) and tensor.shape[: cut.axis + 1] == lead.shape[: cut.axis + 1]
         return self._cut(tensor, cut, lead.form.lanes, lead.form.guess) if is_alike else tensor
@@ -294,9 +298,3 @@ def _picks_rows(name: str, args: Sequence[Any]) -> bool:
     """As `x[mask]` does, if the mask has the rows."""
     masks = args[1] if name == "index" else args[1:] if name == "masked_select" else ()
     return len(masks) == 1 and is_spread(masks[0]) and masks[0].dtype is torch.bool and not masks[0].form.guess
-
-
-def _mapped(result: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(result, (list, tuple)):
-        return type(result)(_mapped(own, function) for own in result)
-    return function(result) if isinstance(result, Tensor) else result

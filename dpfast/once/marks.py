@@ -59,6 +59,14 @@ class _Marked:
         power = self.marks.power_of(first) + sign * self.marks.power_of(second)
         return self.marks.make(function(unmarked(first), unmarked(second)), power)
 
+    def __add__(self, other: Any) -> Any:
+        """As in `n + 1e-8`, which guards a division."""
+        if not isinstance(other, (int, float)):
+            return NotImplemented
+        power = self.marks.power_of(self)
+        is_kept = abs(other) < 1 or self.marks.power_of(other) == power
+        return self.marks.make(unmarked(self) + unmarked(other), power if is_kept else 0)
+
     def __float__(self) -> float:
         return self.marks.exact(unmarked(self) * 1.0, self.marks.power_of(self))  # type: ignore[no-any-return]
 

@@ -56,8 +56,10 @@ class Results:
         if losses and is_stacked and not is_spread(own):
             own = losses.by_lane(own, lanes)
         if id(own) not in self._done:
-            self._done[id(own)] = own, self._placed(own)
-            self.tensors.append(self._done[id(own)][1])
+            self._done[id(own)] = own, (placed := self._placed(own))
+            self.tensors.append(placed)
+            if placed is not own:
+                vars(placed).update({name: self.kept(value) for name, value in vars(own).items()})
         return self._done[id(own)][1]
 
     def written(self, value: Any, argument: Tensor) -> Tensor:

@@ -363,6 +363,19 @@ def test_a_leaf_that_forward_returns_can_be_differentiated_by():
     assert_close(*results, **EXACT)
 
 
+@pytest.mark.parametrize("outputs", ["gathered", "sharded"])
+def test_an_output_keeps_its_attributes(outputs):
+    def forward(net, x):
+        h = centred(net, x)
+        h.unit, h.before = "metres", net.lin(x)
+        return h
+
+    x = randn(8, 3)
+    found, wanted = wrap(build(forward), outputs=outputs)(x), build(forward)(x)
+    assert found.unit == "metres"
+    assert_close([found.cpu(), found.before.cpu()], [wanted.cpu(), wanted.before.cpu()], **EXACT)
+
+
 # Losses
 
 

@@ -60,11 +60,13 @@ MEANS = {
     "one line with several factors": by_turns,
     "added to a mean": lambda each, h, y: each.sum() / len(h) + h.mean(),
     "a count that Python reads": lambda each, h, y: (each * (y > 0)).sum() / max((y > 0).sum().item(), 1),
+    "a count with a guard": lambda each, h, y: (each * (y > 0)).sum() / ((y > 0).sum().item() + 1e-8),
+    "two sizes": lambda each, h, y: (each.sum() + h.sum()) / (len(h) + h.numel()),
     "a count as a float": lambda each, h, y: (each * (y > 0)).sum() / float((y > 0).sum()),
     "soft labels": lambda each, h, y: F.cross_entropy(h, h.detach().softmax(1)),
     "batchmean": lambda each, h, y: F.kl_div(h.log_softmax(1), h.exp().softmax(1), reduction="batchmean"),
     "picked rows": lambda each, h, y: h[y > 0].exp().sum(1).mean(),
-    "picked rows, counted": lambda each, h, y: (picked := each[y > 0]).sum() / picked.numel(),
+    "picked rows, counted": lambda each, h, y: (picked := each[y > 0]).sum() / len(picked),
     "picked labels": lambda each, h, y: F.cross_entropy(h[y > 0], y[y > 0]),
 }
 SUMS = {

@@ -92,9 +92,8 @@ class Copies:
         if None in (unwritten := set(storages)):
             return None
         self._await(places)
-        *lanes, versions, lent = (
-            list(map(own.__getitem__, places)) for own in (*self._lanes, self._versions, self._storages)
-        )
+        columns: list[list[Any]] = [*self._lanes, self._versions, self._storages]
+        *lanes, versions, lent = (list(map(own.__getitem__, places)) for own in columns)
         now, then = [storages, _torch.versions(tensors)], [lent, versions]
         if torch.is_grad_enabled():
             now.append(list(map(_needs_grad, tensors)))

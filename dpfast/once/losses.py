@@ -189,8 +189,10 @@ class Losses:
     def _of_picked(self, op: Any, named: dict[str, Any], operands: list[Any], result: Tensor) -> Rows | Partial | None:
         lead, (axis, outer) = next((own, tag.cut) for own, tag in operands if tag)
         layout = rules.find(op, named, self.picked_cut, max(lead.shape[axis] // outer, 1))
-        place = layout and layout.result(0, result.ndim)
-        return Rows(place, _PICKED) if isinstance(place, Cut) else place and Partial(place, False)
+        if layout is None or not layout.is_exact:
+            return None
+        place = layout.result(0, result.ndim)
+        return Rows(place, _PICKED) if isinstance(place, Cut) else Partial(place, False)
 
     def clear(self) -> None:
         self._tags.clear()

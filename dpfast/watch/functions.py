@@ -123,6 +123,10 @@ class Functions:
             raise Abort
 
     def _observed(self, func: Any, call: sizes.TorchCall, file: str) -> Any:
+        if call.name == "_backward_hooks" and func.__name__ == "__set__":
+            # torch moves the view's hooks while it holds the view's lock, which a look at its graph would wait for.
+            self._watched.stopped = self._watched.stopped or Stop("an autograd Function writes to a view")
+            return call.run()
         if call.name in _SIZES:
             return self._size(call, file)
         if torch.is_grad_enabled() and not self.is_probing:
@@ -131,6 +135,7 @@ class Functions:
             is_alias = call.name == "is_leaf" and id(call.args[0]) in self._watched.places
             if is_alias and not file.startswith(TORCH) and not call.run():
                 self._watched.stop("forward asks whether a weight is a leaf")
+        if not self.is_probing:  # with gradients off too, as they are inside the next Function
             with _torch.no_functions():
                 for _, tensor in rules.operands(dict(enumerate((*call.args, *call.kwargs.values())))):  # type: ignore[arg-type]
                     self._watched.note_function(tensor)

@@ -154,6 +154,8 @@ class Operators:
         watched.has_scripts |= watched.site is None and any(known)
         if watched.site is None and watched.depth == 1 and not watched.paused:
             watched.beyond_ops("has an autograd Function, or calls compiled code")
+            for _, tensor in given if watched.base is not None else ():  # in forward, and not in a probe
+                watched.note_function(tensor)
         if torch.Tag.nondeterministic_seeded in op.tags and watched.is_following and _draws(named):
             watched.draw(named, given, any(known))
         for role, tensor in given if written else ():

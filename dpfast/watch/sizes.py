@@ -20,7 +20,8 @@ _FACTORIES = frozenset({"zeros", "ones", "empty", "full", "rand", "randn", "rand
 _STRETCHES = frozenset({"expand", "broadcast_to", "repeat", "tile"})
 _RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"})
 _CUTS = frozenset({"__getitem__", "__setitem__", "narrow", "split", "split_with_sizes", "tensor_split"})
-_LENIENT = frozenset({"gather", "scatter", "scatter_add", "scatter_reduce", "as_strided", "linalg_solve"})
+_LENIENT = frozenset({"gather", "scatter", "scatter_add", "scatter_reduce", "linalg_solve", "linalg_solve_ex"})
+_BY_SIZES = frozenset({"as_strided", "vsplit", "unsafe_split", "sum_to_size", "new_empty_strided"})
 _PRODUCTS = frozenset({"mul", "multiply", "rmul", "imul"})
 _QUOTIENTS = frozenset({"div", "divide", "true_divide", "truediv", "idiv", "itruediv"})
 _SCALED = {(Pool.SUM, -1): Pool.MEAN, (Pool.MEAN, 1): Pool.SUM}
@@ -62,6 +63,8 @@ def follow(
         return _broadcast(call, tag_of, marked)
     if type(tag) is Rows and (name == "_shape_as_tensor" or _crosses_rows(call, tag)):
         watched.stop(f"{name.strip('_')} depends on the batch size")
+    if name.rstrip("_") == "squeeze" and type(tag) is Rows and _squeezes_a_lane(call, tag):
+        watched.stop("squeeze would drop the axis of a lane's single row")
     if name in _RESHAPES and type(tag) is Rows:
         if (shape := _wanted_shape(call, tag_of, watched)) is not None:
             cut = _reshaped(call.args[0].shape, tag, shape)
@@ -111,14 +114,23 @@ def _crosses_rows(call: TorchCall, rows: Rows) -> bool:
     return call.name == "cross" and call.get(2, "dim") is None and 3 in rows.batch.sizes
 
 
+def _squeezes_a_lane(call: TorchCall, rows: Rows) -> bool:
+    """Whether another lane has a single row there, and the call applies to its axis."""
+    tensor, axis, dims = call.args[0], rows.cut.axis, _flat([*call.args[1:], *call.kwargs.values()])
+    has_single = rows.batch.source is None and tensor.shape[axis] == rows.batch.rows and 1 in rows.batch.sizes[1:-1]
+    return has_single and (not dims or any(dim % tensor.ndim == axis for dim in dims))
+
+
 def _takes_fixed_rows(call: TorchCall, tag_of: Callable[[Any], Tag]) -> bool:
     """Where other ops would refuse the whole batch, these accept a fixed size that only by chance is the shard's."""
     name = call.name.removesuffix("_")
-    if name not in _LENIENT or not any(type(tag_of(own)) is Rows for own in (*call.args, *call.kwargs.values())):
+    if not (name in _LENIENT or name in _BY_SIZES) or not any(
+        type(tag_of(own)) is Rows for own in (*call.args, *call.kwargs.values())
+    ):
         return False
-    if name == "linalg_solve":  # its shape says whether `B` is one matrix, or a vector for each row
+    if name.startswith("linalg_solve"):  # its shape says whether `B` is one matrix, or a vector for each row
         return tag_of(right := call.get(1, "B")) is None and right.shape == call.get(0, "A").shape[:-1]
-    return name == "as_strided" or tag_of(call.get(2, "index")) is None
+    return name in _BY_SIZES or tag_of(call.get(2, "index")) is None
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:

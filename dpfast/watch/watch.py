@@ -164,9 +164,13 @@ class Watch:
                 term = Partial(Pool.SUM, False) if self._sees_all_rows() else None
                 seen.tags.mark(gradient, None if type(tag) is Partial else tag or term)
             random = RandomState(others=self._image.generators)
-            # Its errors are left to the real backward pass.
-            with self._observing(), contextlib.suppress(EndOfProbe, Exception), torch.no_grad():
-                results = node.apply(*gradients)
+            with self._observing(), contextlib.suppress(EndOfProbe), torch.no_grad():
+                try:
+                    results = node.apply(*gradients)
+                except Exception:  # noqa: BLE001 - it is left to the real backward pass, unless the probe is at fault
+                    if len(forms) < len(gradients):
+                        seen.stop(f"{type(node).__name__} cannot be followed, since one of its results is not used")
+                    continue
                 with _torch.no_functions():
                     self._require_terms(node, results if isinstance(results, tuple) else (results,))
             if self._image.mentions("random") and random.moved() & {"python", "numpy", *self._image.generators}:
@@ -220,6 +224,7 @@ class Watch:
             if isinstance(leaf, Tensor):
                 self.seen.use(leaf, is_read=True)
                 self.seen.note_function(leaf)
+                self._require_only_values(leaf, path)
                 join = layout.joins[path.keys] = self._join_of(leaf)
                 if isinstance(join, Cut) and self._has_own_rows(leaf):
                     layout.joins[path.keys] = Cut(join.axis)
@@ -235,6 +240,15 @@ class Watch:
             else:
                 layout.joins[path.keys] = Join.FIRST if layout.is_complete else Join.LANES
         return layout
+
+    def _require_only_values(self, tensor: Tensor, path: tree.Path) -> None:
+        """The caller gets a copy of the rows."""
+        has_rows = type(self.seen.tags.of(tensor)) is Rows or (self.seen.is_alone and tensor.ndim)
+        if has_rows and self.seen.journal.is_new(tensor):
+            if tensor.requires_grad and tensor.is_leaf:
+                raise Stop(f"{path} is a leaf, by which the caller may differentiate")
+            if type(tensor) is Tensor and vars(tensor):
+                raise Stop(f"{path} has attributes")
 
     def _hides_rows(self, value: Any) -> bool:
         """As a closure, a set or a view of a dict may. No walk can see into an iterator."""
@@ -253,10 +267,6 @@ class Watch:
     def _join_of(self, tensor: Tensor) -> Cut | Join | str:
         tag = self.seen.tags.of(tensor)
         if type(tag) is Rows:
-            if tensor.requires_grad and tensor.is_leaf and self.seen.journal.is_new(tensor):
-                return "it is a leaf, by which the caller may differentiate"
-            if type(tensor) is Tensor and vars(tensor) and self.seen.journal.is_new(tensor):
-                return "it has attributes"
             is_plain = tag.batch.is_ordered and not tag.numbers
             return tag.cut if is_plain else "its rows are numbered or ordered within each lane"
         if type(tag) is Partial:

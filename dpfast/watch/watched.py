@@ -147,7 +147,10 @@ class Watched:
 
     def note_function(self, tensor: Tensor) -> None:
         """Keep what a probe needs, if one of the user's autograd Functions has made this tensor."""
-        node = tensor.grad_fn
+        try:
+            node = tensor.grad_fn
+        except RuntimeError:  # a view that was made and written to with gradients off
+            return
         if isinstance(node, BackwardCFunction) and not is_platform(_torch.function_of(node).__module__):
             self.applied.setdefault(node, {})[tensor.output_nr] = (
                 tensor.shape,

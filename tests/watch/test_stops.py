@@ -139,6 +139,9 @@ AS_LONG_AS_A_SHARD = {
     "scatter": lambda net, x: x.scatter(1, integers(0, 0)[:, None], 7.0),
     "scatter_add_": lambda net, x: x.new_zeros(2, 3).scatter_add_(1, integers(0, 0)[:, None], x),
     "as_strided": lambda net, x: x.as_strided((2, 2), (3, 1)),
+    "vsplit": lambda net, x: x.vsplit([2])[0],
+    "unsafe_split": lambda net, x: x.unsafe_split(2)[0],
+    "solve_ex": lambda net, x: torch.linalg.solve_ex(x[:, :2].exp().diag_embed(), x.new_ones(2, 2))[0],
     "solve": lambda net, x: torch.linalg.solve(x[:, :2].exp().diag_embed(), x.new_ones(2, 2)),
 }
 

@@ -66,6 +66,52 @@ def test_a_function_that_clips_the_gradient_of_a_loss(net, x):
     return Weighed.apply(net.lin(x).square().mean(), OTHERS["clamp"])
 
 
+@like_one_device("statistic")
+def test_a_function_whose_result_goes_straight_into_another(net, x):
+    return F.linear(x, Weighed.apply(Weighed.apply(net.lin.weight, OTHERS["clamp"]), LINEAR["mask"]))
+
+
+class Twins(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h.clone(), h.clone()
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return (first + second) / first.norm()
+
+
+@like_one_device("one of its results is not used")
+def test_a_function_with_a_result_that_is_not_used(net, x):
+    return Twins.apply(net.lin(x))[0]
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        ctx.mark_dirty(h)
+        return h.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad - grad.mean(0)
+
+
+@like_one_device("writes to a view")
+def test_a_function_that_writes_to_a_view(net, x):
+    h = net.lin(x).clone()
+    Doubled.apply(h[:, :2])
+    return h
+
+
+@like_one_device(False)
+def test_a_view_that_is_written_to_with_gradients_off(net, x):
+    h = net.lin(x).clone()
+    with torch.no_grad():
+        scale = h[:, :1].mul_(2).abs()
+    return h * scale
+
+
 # Counts
 
 
@@ -136,6 +182,16 @@ def test_the_rows_numbers_as_places_on_another_axis(net, x, lengths):
 @like_one_device("index", padded)
 def test_the_rows_numbers_as_places_in_a_table(net, x, lengths):
     return net.lin(x)[:, 0, 0] * table(8, 7).to(x)[torch.arange(len(x), device=x.device), lengths]
+
+
+@like_one_device("squeeze would drop", rows(7, 1, 3), reduce=torch.sum)
+def test_a_squeeze_in_a_last_lane_of_one_row(net, x):
+    return net.lin(x[..., None, :].expand(-1, 1, 2, -1)).squeeze()[:, 0].square().sum()
+
+
+@like_one_device(False, rows(7, 1, 3))
+def test_a_squeeze_of_another_axis(net, x):
+    return net.lin(x).squeeze(1)
 
 
 def masks(call):

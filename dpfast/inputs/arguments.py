@@ -297,10 +297,11 @@ def set_on(value: Any) -> dict[str, Any]:
     if not (isinstance(value, Tensor) and value.__dict__):
         return {}
     cls, members = type(value), value.__dict__.items()
+    skipped = "_dynamo" if cls.__module__.partition(".")[0] in ("torch", "dpfast") else "_"
     return {
         name: own
         for name, own in members
-        if (hasattr(Tensor, name) or not hasattr(cls, name)) and not name.startswith("_dynamo")
+        if (hasattr(Tensor, name) or not hasattr(cls, name)) and not name.startswith(skipped)
     }
 
 

@@ -66,6 +66,17 @@ def test_an_attribute_of_a_sharded_argument():
     assert not why_once(model)
 
 
+def test_a_subclass_keeps_its_private_attributes():
+    class Boxes(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    x = randn(8, 3).as_subclass(Boxes)
+    x.scale, x._history = 3, []
+    model = wrap(build(lambda net, x: x * x.scale * len(vars(x))))
+    assert_close(model(x), x * 3)
+    assert not why_once(model)
+
+
 def test_forward_sets_and_deletes_attributes():
     def forward(net, x):
         x.total = x.sum(1) * vars(x).pop("scale", 1)

@@ -98,7 +98,7 @@ class _Tracked(Tensor):
                 return func(*args, **kwargs)
             if name in _DIVISIONS and not kwargs and _is_quotient(*args):
                 return _quotient(exact, func.__name__ in ("div_", "__idiv__", "__itruediv__"), *args)
-            if func in _LOSSES and kwargs["reduction"] in ("mean", "batchmean") and _Loss not in kinds:
+            if func in _LOSSES and _is_mean(kwargs) and _Loss not in kinds:
                 return _mean(exact, func, args, kwargs)
             for operand in operands:
                 if type(operand) is _Loss:
@@ -210,6 +210,12 @@ def _parts(exact: Exact, loss: Tensor, slopes: dict[_Term, Any], rows: int) -> _
     for vector in (*parts.totals, *(count.labels for count in parts.counts if count)):
         exact.mark_as_sum(vector)
     return parts
+
+
+def _is_mean(kwargs: dict[str, Any]) -> bool:
+    """The deprecated `size_average` and `reduce` overrule `reduction`. Those calls are left to the watch."""
+    is_current = kwargs.get("size_average") is None and kwargs.get("reduce") is None
+    return is_current and kwargs["reduction"] in ("mean", "batchmean")
 
 
 def _mean(exact: Exact, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:

@@ -103,6 +103,8 @@ class _Tracked(Tensor):
             for operand in operands:
                 if type(operand) is _Loss:
                     operand.check()
+            if args and (guarded := _guarded(exact, name, func, args, kwargs)) is not None:
+                return guarded
             result = func(*args, **kwargs)
             if _Loss in kinds:
                 name = func.__self__.__name__ if name == "get" else name  # type: ignore[attr-defined]
@@ -114,9 +116,8 @@ class _Tracked(Tensor):
                 return tuple(kind.of(piece, exact) for piece in result)
             if not isinstance(result, Tensor):
                 return result
-            guarded = None if result.ndim or kind is Items else _guarded(exact, name, result, args, kwargs)
             followed = result if type(result) is kind else kind.of(result, exact)
-            followed.guarded = guarded
+            followed.guarded = None
             return followed
 
 
@@ -219,29 +220,39 @@ def _is_mean(kwargs: dict[str, Any]) -> bool:
 
 
 def _mean(exact: Exact, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    # These two divide by the sum of their weights in Python, where the watch would take that for a statistic.
+    is_weighted = func in (F.mse_loss, F.l1_loss) and kwargs.get("weight") is not None
     with exact.counting():
-        value = func(*args, **kwargs)
+        value = func(*args, **kwargs | {"reduction": "sum"} if is_weighted else kwargs)
+    if is_weighted and not exact.is_sum(value):
+        exact.refuse("a weighted error is no sum over the rows")
     with exact.unfollowed():
         count, wide = means.denominator(func, args, kwargs), means.wide(value.dtype)
         count = count.to(wide) if isinstance(count, Tensor) else value.new_full((), count, dtype=wide)
+        value = (value / torch.where(count != 0, count, 1)).to(value.dtype) if is_weighted else value
         value = torch.where(count != 0, value, 0)  # the mean of a shard whose labels are all ignored is NaN
         term = _Term(value, _wide(value) * count, _Count(count))
     return _loss(exact, term)
 
 
-def _guarded(exact: Exact, name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> _Count | None:
-    """As in `mask.sum().clamp(min=1)`, or `mask.sum() + 1e-8`."""
+def _guarded(exact: Exact, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The result, if the call is like `mask.sum().clamp(min=1)` or `mask.sum() + 1e-8`, or a cast of such a count."""
     first, *numbers = *args, *kwargs.values()
     if type(first) is not Labels or first.ndim:
         return None
-    if name in _KEEPS:
-        return first.guarded if result.is_floating_point() or result.dtype == first.dtype else None
-    if result is first or len(numbers) != 1 or type(numbers[0]) not in (int, float) or not exact.is_sum(first):
+    is_floor = name in ("clamp", "clamp_min", "clip") and "max" not in kwargs
+    is_cast = name in _KEEPS and first.guarded is not None
+    is_guard = (is_floor or name in ("add", "radd")) and not func.__name__.removesuffix("__").endswith("_")
+    if not (is_cast or (is_guard and [*map(type, numbers)] in ([int], [float]) and exact.is_sum(first))):
         return None
     with exact.unfollowed():
-        if name in ("clamp", "clamp_min", "clip") and "max" not in kwargs:
-            return _Count(first.clone(), least=numbers[0])
-        return _Count(first.clone(), extra=numbers[0]) if name in ("add", "radd") else None
+        result = Labels.of(func(*args, **kwargs), exact)
+        if not is_cast:
+            result.guarded = _Count(first.clone(), **{"least" if is_floor else "extra": numbers[0]})
+        elif result.is_floating_point() or result.dtype == first.dtype:
+            result.guarded = first.guarded
+    exact.spoil(result)  # it is fit only for `_quotient`
+    return result
 
 
 def _is_quotient(total: Any, count: Any = None, *others: Any) -> bool:

@@ -61,10 +61,11 @@ class Step:
         self.is_random = rules.is_random(op, named)
         self.columns: list[Sequence[Any]] = []
         forms: list[Any] = [tensor.form if is_spread(tensor) else None for _, tensor in operands]  # type: ignore[attr-defined]
-        self.lanes = lanes = _lanes_of(forms, lanes)
+        placed = [form for form in forms if form and form.place not in (None, Pool.SUM) and form.lies_on(lanes)]
+        self.lanes = lanes = _lanes_of(placed, lanes)
         places = [form.place if form and form.lanes == lanes else None for form in forms]
         cuts = {id(own): place for (_, own), place in zip(operands, places, strict=True) if type(place) is Cut}
-        self.guess = min((form.guess for form in forms if form and form.lanes == lanes), default=Guess.NONE)
+        self.guess = min((form.guess for form in placed if form.lanes == lanes), default=Guess.NONE)
         if self.name in _UNSPREAD or torch.Tag.inplace_view in op.tags:
             return
         layout = _with_rows(op, named, cuts, lanes) if cuts else _without_rows(op, self.name, named, places)
@@ -144,9 +145,9 @@ class Step:
         return known
 
 
-def _lanes_of(forms: Sequence[Form | None], usual: Lanes) -> Lanes:
-    """An op runs in the call's shares, unless all its operands were cut in others."""
-    own = [form.lanes for form in forms if form and form.lies_on(usual)]
+def _lanes_of(forms: Sequence[Form], usual: Lanes) -> Lanes:
+    """An op runs in the call's shares, unless all its operands were cut in others, or forward's own results were."""
+    own = [form.lanes for form in forms if form.place is Pool.OWN] or [form.lanes for form in forms]
     return usual if usual in own or not own else own[0]
 
 

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpfast.links import Route
 from dpfast.once.engine import Engine
+from dpfast.once.losses import Losses, Scalings
 from dpfast.once.spread import Lanes, Wrap, is_spread
 from dpfast.rules import Cut
 from tests.rules.test_samples import op_infos
@@ -28,7 +29,8 @@ def results(function, sample, axis=None):
     given = sample.input, sample.args, sample.kwargs
     x, args, kwargs = tree_map_only(Tensor, lambda own: own.detach().clone().requires_grad_(own.requires_grad), given)
     if axis is not None:
-        engine = Engine(Lanes((CPU, CPU), (x.shape[axis] - 1 if x.shape[axis] % 2 else 1, 1), CPU), Route(), {}, {})
+        lanes = Lanes((CPU, CPU), (x.shape[axis] - 1 if x.shape[axis] % 2 else 1, 1), CPU)
+        engine = Engine(lanes, Route(), {}, {}, Losses(Scalings()))
     torch.manual_seed(0)
     output = function(x.clone() if axis is None else spread(engine, x, Cut(axis)), *args, **kwargs)
     outputs = [own for own in tree_leaves(output) if isinstance(own, Tensor)]

@@ -19,9 +19,9 @@ from .fallback import Feature
 from .operators import cached_for_aten, decompose, is_composite, written_arguments
 
 __all__ = [
-    "AboveAutograd", "base_of", "dispatches_to_python", "exchange", "fill", "hollow", "is_batched", "is_held",
-    "is_refusal", "is_view", "l1_loss_weight", "like_inference", "no_dispatch", "no_subclass_function", "no_transforms",
-    "redispatch", "strided_alias", "subclassing", "watch_data_assignment",
+    "AboveAutograd", "base_of", "dispatches_to_python", "exchange", "fill", "hollow", "in_function_backward",
+    "is_batched", "is_held", "is_refusal", "is_view", "l1_loss_weight", "like_inference", "no_dispatch",
+    "no_subclass_function", "no_transforms", "redispatch", "strided_alias", "subclassing", "watch_data_assignment",
 ]  # fmt: skip
 
 _T = TypeVar("_T", bound=Tensor)
@@ -45,6 +45,7 @@ subclassing = Feature(
     "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._autograd.CreationMeta",
     "torch._C._autograd._set_creation_meta",
+    "torch._C._current_autograd_node",
     "torch._C._dispatch_has_computed_kernel_for_dispatch_key",
     "torch._C._dispatch_keys",
     "torch._C._set_storage_data_ptr_access_error_msg",
@@ -129,6 +130,11 @@ def dispatches_to_python(tensor: Tensor) -> bool:
 
 # Whether it is a gradient of `is_grads_batched=True`. That has no address, so only torch's own ops can copy it.
 is_batched: Callable[[Tensor], bool] = getattr(_C._functorch, "is_legacy_batchedtensor", lambda _: False)
+
+
+def in_function_backward() -> bool:
+    """Whether this thread is running the backward of an autograd Function that is written in Python."""
+    return isinstance(_C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
 
 
 def is_view(tensor: Tensor) -> bool:

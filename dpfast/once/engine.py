@@ -14,7 +14,7 @@ from ..lanes.randomness import separate_streams
 from ..links import Route, streams
 from ..plan import apportion
 from ..rules import Cut, Pool
-from ..sharded.operators import replace_tensors
+from ..sharded.operators import replace_tensors, tensors_in
 from ..thresholds import POOLED_BYTES, RECUT_BYTES
 from .exchange import Copies, Sums, pooled, sent
 from .losses import Losses
@@ -86,7 +86,16 @@ class Engine:
         if op in _STORING and _torch.is_accumulating():
             values = args[0].gathered(None)
             return values if op is _DETACH else op(values, *args[1:], **kwargs)
-        return self._run(op, args, kwargs, True)
+        if torch.is_grad_enabled() or not _torch.in_function_backward():  # the former is a checkpoint's forward
+            return self._run(op, args, kwargs, True)
+        # No mode sees the user's own backward write to a weight through `.data`, before this op or after it.
+        plain = [own for own in tensors_in((*args, *kwargs.values())) if not is_spread(own)]
+        for tensor in plain:
+            self.copies.forget(tensor)
+        result = self._run(op, args, kwargs, True)
+        for tensor in plain:
+            self.copies.forget(tensor)
+        return result
 
     def can_keep_own(self) -> bool:
         """Whether a result may be each lane's own. A hook that offloads saved tensors would bring back one for all."""

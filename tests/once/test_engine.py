@@ -401,6 +401,39 @@ def test_any_other_number_comes_back_once():
     assert_same_step(model, bare, randn(8, 3))
 
 
+class Hebbian(torch.autograd.Function):
+    """Its backward updates the weight."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x, ctx.weight = x, weight
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        before = grad @ ctx.weight
+        ctx.weight.data.sub_(0.1 * grad.T @ ctx.x)
+        after = grad @ ctx.weight
+        ctx.weight.data.mul_(0.9)
+        return before + after, None
+
+
+@like_one_device(once=MIXES, head=nn.Linear(5, 5))
+def test_backward_sees_what_a_functions_backward_has_written_to_a_weight(net, x):
+    return Hebbian.apply(net.head(centred(net, x)), net.head.weight)
+
+
+def test_canary_in_function_backward():
+    class Noting(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: seen.append(dpfast._torch.in_function_backward()) or grad)
+
+    seen, x = [], torch.ones((), requires_grad=True) * 2
+    x.register_hook(lambda _: seen.append(dpfast._torch.in_function_backward()))
+    Noting.apply(x).backward()
+    assert seen == [True, False]
+
+
 # Gradients
 
 

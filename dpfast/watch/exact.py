@@ -85,8 +85,10 @@ class Exact:
         self._mark(tensor, Partial(Pool.SUM, is_loss=False))
 
     def spoil(self, tensor: Tensor) -> None:
-        """An op in place has put one of the caller's means into a tensor that the caller cannot follow."""
-        self._mark(tensor, Tainted("a mean over the labels is written to a tensor in place"))
+        """One of the caller's means or counts has gone into a tensor that the caller cannot follow."""
+        self._mark(
+            tensor, Tainted("a mean over the labels, or their count, is used in a way that the trainer cannot follow")
+        )
 
     def settle(self, output: Tensor, has_counts: bool) -> None:
         """Say how to join an output, or refuse it. With `has_counts`, the caller's own means are part of it."""

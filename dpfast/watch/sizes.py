@@ -118,7 +118,9 @@ def _squeezes_a_lane(call: TorchCall, rows: Rows) -> bool:
     """Whether another lane has a single row there, and the call applies to its axis."""
     tensor, axis, dims = call.args[0], rows.cut.axis, _flat([*call.args[1:], *call.kwargs.values()])
     has_single = rows.batch.source is None and tensor.shape[axis] == rows.batch.rows and 1 in rows.batch.sizes[1:-1]
-    return has_single and (not dims or any(dim % tensor.ndim == axis for dim in dims))
+    if not dims:  # one number for each row leaves a scalar there, with no other axis to take for the rows'
+        return has_single and tensor.numel() > rows.batch.rows
+    return has_single and any(dim % tensor.ndim == axis for dim in dims)
 
 
 def _takes_fixed_rows(call: TorchCall, tag_of: Callable[[Any], Tag]) -> bool:

@@ -189,6 +189,11 @@ def test_a_squeeze_in_a_last_lane_of_one_row(net, x):
     return net.lin(x[..., None, :].expand(-1, 1, 2, -1)).squeeze()[:, 0].square().sum()
 
 
+@like_one_device(False, rows(7, 3), reduce=torch.sum)
+def test_a_squeeze_of_one_number_for_each_row(net, x):
+    return (net.lin(x)[:, :1].squeeze() - x[:, 0].squeeze()).square().sum()
+
+
 @like_one_device(False, rows(7, 1, 3))
 def test_a_squeeze_of_another_axis(net, x):
     return net.lin(x).squeeze(1)

@@ -161,9 +161,10 @@ class FollowingRunner(EagerRunner):
             else:
                 self._path, fault = self._tape.finish(self._leaves)
                 self._proof.needs_python = self._proof.needs_python or fault
-                self._proof.switches |= "switches" in fault
-                if self._proof.switches and self.task.guard.can_undo:
-                    raise Unproven  # so that the lanes take turns from this call on
+                if "switches" in fault and not self._proof.switches:
+                    self._proof.switches = True
+                    if self.task.guard.can_undo:
+                        raise Unproven  # so that the lanes take turns from this call on
         finally:
             self._tape.close()
             self.task.guard.on_start = None

@@ -39,7 +39,7 @@ class Proof:
     is_restless: bool = False  # it may take another path with the same numbers and answers, so all are checked
     changes_arguments: bool = False  # as `x.requires_grad_()` does, so the lanes' pieces must intercept that
     keeps_graph: bool = False  # it turns gradients on under `no_grad`, so the work around it must have them on
-    switches: bool = False  # it changes one of torch's switches for a while, so the lanes must take turns
+    switches: bool = False  # it changes shared state or torch's switches for a while, so Python lanes take turns
     steps: set[Step] = dataclasses.field(default_factory=set)
     meetings: dict[Hashable, Meeting] = dataclasses.field(default_factory=dict)  # where the shards must agree
     layout: OutputLayout | None = None

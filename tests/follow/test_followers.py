@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dpfast.follow import Ending, Tape
 from dpfast.runners.following import FollowingRunner
+from dpfast.watch import guard
 from dpfast.weights.reducer import Reduction
 from tests import vgpu
 from tests.machine import lanes
@@ -589,3 +590,20 @@ def test_a_product_for_which_forward_turns_tf32_off_is_exact_in_every_lane(start
         output = model(x, call)
         assert (output.unique().tolist(), matmul.allow_tf32) == ([1 if call < start else 1 + 2**-12], True)
     assert "changes one of torch's switches" in str(model.report().not_followed)
+
+
+def test_a_forward_that_puts_shared_state_back_is_followed(monkeypatch):
+    shared, watches, real = {"scale": 1}, [], guard.Watch
+
+    def forward(self, x):
+        shared["scale"] *= 2
+        try:
+            return self.layer(x) * shared["scale"]
+        finally:
+            shared["scale"] //= 2
+
+    monkeypatch.setattr(guard, "Watch", lambda *given: watches.append(1) or real(*given))
+    model, bare = pair(Function(forward, layer=linear()))
+    for _ in range(6):
+        assert_same_step(model, bare, randn(8, 4))
+    assert (model.report().followed, len(watches)) == (4, 1)

@@ -297,6 +297,8 @@ def set_on(value: Any) -> dict[str, Any]:
     if not (isinstance(value, Tensor) and value.__dict__):
         return {}
     cls, members = type(value), value.__dict__.items()
+    if _torch.overrides_dispatch(cls) and not cls.__module__.startswith("dpfast."):
+        return {}  # they hold its values, as a jagged tensor's do, and each piece has its own
     skipped = "_dynamo" if cls.__module__.partition(".")[0] in ("torch", "dpfast") else "_"
     return {
         name: own

@@ -77,6 +77,20 @@ def test_a_subclass_keeps_its_private_attributes():
     assert not why_once(model)
 
 
+@pytest.mark.parametrize("device", ["cpu", HOME])
+def test_the_pieces_of_a_jagged_tensor_keep_their_own_values(device):
+    def forward(net, x):
+        seen.append(x.values().device == net.lin.weight.device and len(x.offsets()) == x.size(0) + 1)
+        return net.lin(x.to_padded_tensor(0.0, (x.size(0), 3, 3)))
+
+    x = torch.nested.nested_tensor([randn(1 + row % 3, 3).to(device) for row in range(8)], layout=torch.jagged)
+    bare, model, seen = build(forward), wrap(build(forward)), []
+    for net, given in ((bare, x.to(HOME)), (model, x)):
+        net(given).square().sum().backward()
+    assert_close(grads(model.module), grads(bare), **EXACT)
+    assert set(seen) == {True}
+
+
 def test_forward_sets_and_deletes_attributes():
     def forward(net, x):
         x.total = x.sum(1) * vars(x).pop("scale", 1)

@@ -182,6 +182,7 @@ _RISING = frozenset({"gt", "ge", "greater", "greater_equal"})
 _FALLING = frozenset({"lt", "le", "less", "less_equal", "neg", "logical_not", "bitwise_not"})
 _PRODUCTS = frozenset({"mm", "bmm", "mv", "dot"})
 _PICKS = frozenset({"index", "index_select", "gather"})
+_SLOPES = frozenset(f"{name}_backward" for name in ("gelu", "hardtanh", "sigmoid", "silu", "tanh", "threshold"))
 _FLOORS = frozenset({"clamp", "clamp_min", "maximum"})
 _JOINING = {"logical_or": Pool.MAX, "bitwise_or": Pool.MAX, "logical_and": Pool.MIN, "bitwise_and": Pool.MIN}
 
@@ -242,13 +243,17 @@ def _is_linear(name: str, named: dict[str, Any], operands: Sequence[tuple[Tensor
         return pool is Pool.MEAN or _adds_nothing(named, operands)
     if name == "mul":
         return sum(tag is not None for _, tag in operands) == 1
+    if pool is Pool.SUM and name in ("where", "cat", "stack"):  # of terms alone, on a condition that is none
+        is_term = [tag is not None and not tag.is_loss for _, tag in operands]
+        if (operands[0][1] is None and is_term == [False, True, True]) if name == "where" else all(is_term):
+            return True
     if pool is Pool.SUM and [tag.is_loss for _, tag in operands if tag] == [False]:  # as a weight's gradient is
         is_first = operands[0][1] is not None
         if name in ("masked_fill", "index_put", "_index_put_impl", "where") and is_first == (name != "where"):
             filler = next(own for own in map(named.get, ("value", "values", "other")) if own is not None)
             filler = named["self"] if name == "where" and operands[-1][1] else filler
             return not (filler.any() if isinstance(filler, Tensor) else filler)
-        if name in _PRODUCTS or (name in _PICKS and is_first):
+        if name in _PRODUCTS or ((name in _PICKS or name in _SLOPES) and is_first):
             return True
     return name == "neg" or (name == "div" and not named.get("rounding_mode"))
 

@@ -40,6 +40,9 @@ LINEAR = {
     "masked_fill": lambda grad, weight: grad.masked_fill(weight > 0.2, 0),
     "where": lambda grad, weight: torch.where(weight > 0.2, grad, 0),
     "where not": lambda grad, weight: torch.where(weight > 0.2, 0, grad),
+    "leaky": lambda grad, weight: torch.where(weight > 0.2, grad, 0.1 * grad),
+    "pieces": lambda grad, weight: torch.cat([grad[:2], 2 * grad[2:]]),
+    "an activation's slope": lambda grad, weight: torch.ops.aten.silu_backward(grad, weight),
     "product": lambda grad, weight: grad @ weight.T @ weight,
 }
 OTHERS = {
@@ -48,6 +51,8 @@ OTHERS = {
     "sign": lambda grad, weight: grad * ((weight > 0) | (grad < 0)),
     "filled": lambda grad, weight: grad.masked_fill(weight > 0.2, 1),
     "where": lambda grad, weight: torch.where(weight > 0.2, grad, weight),
+    "its own sign": lambda grad, weight: torch.where(grad > 0, grad, 0.1 * grad),
+    "a piece of the weight": lambda grad, weight: torch.cat([grad[:2], weight[2:]]),
     "constant": lambda grad, weight: torch.ones_like(weight),
     "random": lambda grad, weight: grad * random.random(),
 }

@@ -69,11 +69,11 @@ class Losses:
         if self.paused or not self._scalings.unknown:
             yield
             return
-        marks, shadows, outer = Marks(), Shadows(), len_marker.get()
+        marks, shadows, outer, spaces = Marks(), Shadows(), len_marker.get(), users_globals(modules)
         try:
             self._marks = marks
             len_marker.set(functools.partial(self._marked_length, marks))
-            for space in users_globals(modules):
+            for space in spaces:
                 shadows.add(space, "len")
             yield
             self._scalings.unknown.discard(None)
@@ -81,7 +81,7 @@ class Losses:
             self._marks = None
             len_marker.set(outer)
             shadows.remove()
-            marks.close([*arguments, *map(vars, modules)])
+            marks.close([*arguments, *map(vars, modules), *spaces])
 
     def pooled(self, tensor: Tensor, pool: Pool) -> None:
         if not self.paused:
@@ -99,7 +99,8 @@ class Losses:
         if (self._marks is None and name not in _SIGNS and "reduction" not in kwargs) or self.paused:
             return result
         with _torch.no_functions():
-            if kwargs.get("reduction") in ("mean", "batchmean") and type(result) is Tensor and not result.ndim:
+            averages = kwargs.get("reduction") in ("mean", "batchmean") and kwargs.get("size_average") is not False
+            if averages and type(result) is Tensor and not result.ndim:
                 if type(self._tags.of(result)) is not Partial:  # torch has divided by the size itself
                     self.pooled(result, Pool.MEAN)
             elif name in _SIGNS and len(args) == 2 and self._is_scaling(name, args, result):

@@ -6,6 +6,7 @@ they can only lose their mark: in `int(n)`, `n + 1` or `1.0 / n`, which never as
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 import sys
@@ -14,10 +15,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .. import tree
 from ..pystate.allowlist import is_platform
 from ..pystate.places import MAX_MEMBERS
+from ..pystate.walk import attributes_of
 
 
 class Marks:
@@ -43,9 +46,11 @@ class Marks:
         return (self._made or {}).get(id(value), (None, 0))[1]
 
     def close(self, holders: Sequence[Any]) -> None:
-        """`torch.load` takes only plain numbers, so those that forward has left in these containers become such."""
-        made, self._made = self._made, None
-        for holder in holders if made else ():
+        """`torch.load` takes only plain numbers, so those that forward has left in these holders become such."""
+        numbers = [object(), *(own for own, _ in (self._made or {}).values() if isinstance(own, _Marked))]
+        self._made = None
+        unused, *counts = map(sys.getrefcount, numbers)
+        for holder in holders if max(counts, default=unused) > unused else ():
             unmarked(holder, depth=4)
 
 
@@ -84,25 +89,33 @@ for _name, _sign in (("mul", 1), ("truediv", -1)):
         setattr(_Marked, f"__{_side}{_name}__", _method)
 
 _CLASSES = {cls: type(cls.__name__, (_Marked, cls), {}) for cls in (int, float)}
-_CONTAINERS = (list, dict, tuple, torch.Size)
-_OF_INTEREST = frozenset({*_CLASSES.values(), *_CONTAINERS})
+_CONTAINERS = (list, dict, tuple, torch.Size, collections.deque, collections.defaultdict, collections.OrderedDict)
+_LEAVES = tree.ATOMS - {torch.Size}
 
 
 def unmarked(value: Any, depth: int = 1) -> Any:
-    """With plain numbers, also in Python's own containers. A list or a dict is changed in place."""
+    """With plain numbers, also in Python's own containers and the user's objects. All but tuples change in place."""
     cls = type(value)
     if issubclass(cls, _Marked):
         return value.real
     if depth and cls in _CONTAINERS and len(value) <= MAX_MEMBERS:
-        if _OF_INTEREST.isdisjoint(map(type, value.values() if cls is dict else value)):
+        is_dict = issubclass(cls, dict)
+        if _LEAVES.issuperset(map(type, value.values() if is_dict else value)):
             return value
-        members = list(value.items() if cls is dict else enumerate(value))
+        members = list(value.items() if is_dict else enumerate(value))
         changed = {key: new for key, old in members if (new := unmarked(old, depth - 1)) is not old}
         if changed and isinstance(value, tuple):
             return cls([changed.get(at, old) for at, old in members])
         for key, new in changed.items():
             value[key] = new
+    elif depth and _is_record(cls):
+        unmarked(attributes_of(value), depth - 1)
     return value
+
+
+def _is_record(cls: type) -> bool:
+    is_users = not (issubclass(cls, (type, types.ModuleType, nn.Module, Tensor)) or is_platform(str(cls.__module__)))
+    return is_users or cls is types.SimpleNamespace
 
 
 def users_globals(modules: Sequence[nn.Module]) -> list[dict[str, Any]]:

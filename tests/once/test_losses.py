@@ -1,5 +1,6 @@
 """In a call that runs once, a loss comes back in the form for which a loop from `nn.DataParallel` is right."""
 
+import collections
 import io
 
 import numpy as np
@@ -11,9 +12,10 @@ from torch.testing import assert_close
 
 from dpfast.once import engine
 from tests.oracle import EXACT, Function, randn, wrap
-from tests.watch.trials import build, integers, offers
+from tests.watch.trials import Box, build, integers, offers
 
 LABELS = 0, 3, 1, 4, 2, 0, 1, 3
+HISTORY = []
 
 
 def keeping(loss, **state):
@@ -135,6 +137,29 @@ def test_the_sizes_that_forward_keeps_and_returns_are_plain():
     log = [{"shape": (8, 3), "positive": int((x > 0).sum()), "share": 0.125}]
     assert torch.load(file, weights_only=True) == [8, log, {"rows": 8}, [8, (8, 3)]]
     assert "len" not in globals()
+
+
+def test_the_sizes_that_forward_leaves_in_an_object_or_a_global_are_plain(monkeypatch):
+    def forward(net, x):
+        net.meter.rows = len(x)
+        net.meter.recent.append(x.shape[0])
+        HISTORY.append(x.shape)
+        return net.lin(x)
+
+    monkeypatch.setitem(globals(), "HISTORY", history := [])
+    model = wrap(build(forward, meter=Box(recent=collections.deque())))
+    model(randn(8, 3))
+    meter = model.module.meter
+    assert [(type(own), own) for own in (meter.rows, *meter.recent, history[0][0])] == [(int, 8)] * 3
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce args")
+def test_a_sum_by_the_deprecated_argument_is_not_taken_for_a_mean():
+    def loss(each, h, y):
+        return F.cross_entropy(h.new_tensor(h.tolist()), h.new_tensor(y.tolist()).long(), size_average=False)
+
+    for losses, wanted in pairs(keeping(loss)):
+        assert_close(losses.sum(), wanted, **EXACT)
 
 
 def test_numpy_takes_the_size_for_a_plain_number():

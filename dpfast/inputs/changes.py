@@ -33,7 +33,7 @@ class Changes:
 
     def __init__(self, arguments: Arguments, values: Sequence[Any], rows: slice | None) -> None:
         pairs = zip(arguments.leaves, values, strict=True)
-        self._leaves = {id(own): leaf for leaf, own in pairs if isinstance(own, Tensor) and own is not leaf.value}
+        self._leaves = {id(own): leaf for leaf, own in pairs if _stands_for(own, leaf.value)}
         self._rows, self._peer_access = rows, arguments.peer_access
         self._tied: dict[Leaf, bool] = {}  # whether each is tied still
         self._made: list[tuple[Leaf, Any, Sequence[Any], dict[str, Any], bool]] = []
@@ -93,6 +93,11 @@ class Changes:
         finally:
             if was_off:  # this try may yet be undone
                 source.requires_grad_(False)
+
+
+def _stands_for(piece: Any, source: Any) -> bool:
+    """One GPU would get a copy of a batch that is on the CPU, so the caller may go on to use that with NumPy."""
+    return isinstance(piece, Tensor) and piece is not source and piece.device.type == source.device.type
 
 
 class _Tie(torch.autograd.Function):

@@ -92,7 +92,7 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
     with with_graph():
         values = _values(call, way, engine)
     changes = Changes(call.arguments, values, None)
-    versions = list(map(_version, values))
+    before = [(_version(value), _layout(value)) for value in values]
     given = Given(call.arguments, values, tracked=True, own_caches=True)
     root = call.snapshot.root
     modes = _Modes(call, engine, losses, journal, changes)
@@ -123,7 +123,7 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
         output = call.results.output(output, losses, len(lanes))
     if losses is not None:
         losses.clear()
-    _write_back(call, values, versions, given)
+    _write_back(call, values, before, given)
     changes.repeat()
     call.results.settle(call.snapshot.modules)
     return output
@@ -354,14 +354,19 @@ def _places(tensor: Tensor) -> Tensor:
     return places
 
 
-def _write_back(call: OnceCall, values: list[Any], versions: list[int], given: Given) -> None:
+def _write_back(call: OnceCall, values: list[Any], before: list[tuple[int, Any]], given: Given) -> None:
     """What forward has written to its arguments reaches the caller's."""
     originals = {}
-    for leaf, value, version in zip(call.arguments.leaves, values, versions, strict=True):
+    for leaf, value, (version, layout) in zip(call.arguments.leaves, values, before, strict=True):
         originals[id(value)] = _source(leaf)
         if isinstance(value, Tensor) and value is not leaf.value and _version(value) != version:
-            leaf.value.copy_(call.results.written(value, leaf.value))
+            as_given = value if _layout(value) == layout else value.as_strided(*layout)  # as after `unsqueeze_`
+            leaf.value.copy_(call.results.written(as_given, leaf.value))
     given.write_back(lambda value: originals[id(value)] if id(value) in originals else call.results.kept(value))
+
+
+def _layout(value: Any) -> Any:
+    return (value.shape, value.stride()) if isinstance(value, Tensor) and _torch.is_strided(value) else None
 
 
 def _version(value: Any) -> int:

@@ -164,18 +164,27 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("way", ["on replicas", "once"])
 @pytest.mark.parametrize("has_graph", [False, True])
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_in_place_reaches_the_callers_tensor(name, has_graph):
+def test_a_change_in_place_reaches_the_callers_tensor(name, has_graph, way):
     records, net = [], build(CHANGES[name])
-    for model in (net, wrapped := wrap(net)):
+    for model in (net, wrapped := wrap(net, **WAYS[way])):
         source = table(8, 3).to(HOME).requires_grad_(has_graph)
         for _ in range(4):
             y = model(x := source * 2)
             y.square().sum().backward()
         records.append([y, x, x.stride(), x.requires_grad, source.grad])
     assert_close(*records, **EXACT)
-    assert not why_once(wrapped)
+    assert bool(wrapped.report().ran_once) == (way == "once")
+
+
+@pytest.mark.parametrize("device", ["cpu", HOME])
+def test_a_write_to_a_square_argument_that_is_transposed_in_place(device):
+    net = build(lambda net, x: net.lin(x.t_().mul_(table(8, 1).to(x)).T[:, :3]))
+    ours, theirs = table(8, 8).to(device), table(8, 8).to(HOME)
+    assert_close(wrap(net)(ours), net(theirs), **EXACT)
+    assert_close(ours.to(HOME), theirs if ours.device == theirs.device else theirs.T, **EXACT)
 
 
 @pytest.mark.parametrize(
@@ -193,6 +202,20 @@ def test_changes_that_no_lane_can_pass_on(forward):
         model(x).sum().backward()
     assert source.grad is None
     assert_close(*([x, x.requires_grad, x.grad] for x in (ours, theirs)), **EXACT)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("forward", [by_method, by_assignment, *CHANGES.values()])
+def test_a_batch_on_the_cpu_stays_as_it_is(forward, way):
+    bare, model = build(forward), wrap(build(forward), **WAYS[way])
+    for _ in range(4):
+        x = table(8, 3)
+        outputs = [bare(x.to(HOME)), model(x)]
+        sum(own.square().sum() for own in outputs).backward()
+        assert_close([outputs[1], grads(model.module), x], [outputs[0], grads(bare), table(8, 3)], **EXACT)
+        assert not x.requires_grad
+    assert bool(model.report().ran_once) == (way == "once")
 
 
 def test_a_try_that_is_undone_changes_no_argument():

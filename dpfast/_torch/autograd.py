@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,10 +17,10 @@ from torch.autograd.function import BackwardCFunction
 from .fallback import splitting
 
 __all__ = [
-    "ACCUMULATING", "FIRST", "LAST", "after_backward", "await_at_exit", "backward_id", "ends_recomputation",
-    "function_of", "in_ddp", "in_function_forward", "in_transform", "inference_mode", "is_accumulating",
-    "is_checkpoint_hook", "is_checkpointing", "is_profiling", "keeps_graph", "next_accumulators",
-    "no_saved_tensor_hooks", "saved_tensor_hooks", "set_priority", "stores_gradients", "under_checkpoint",
+    "ACCUMULATING", "FIRST", "LAST", "after_backward", "asked_edges", "await_at_exit", "backward_id",
+    "ends_recomputation", "function_of", "in_ddp", "in_function_forward", "in_transform", "inference_mode",
+    "is_accumulating", "is_checkpoint_hook", "is_checkpointing", "is_profiling", "keeps_graph", "next_accumulators",
+    "no_saved_tensor_hooks", "priority", "saved_tensor_hooks", "set_priority", "stores_gradients", "under_checkpoint",
     "visit_autograd_threads", "will_run",
 ]  # fmt: skip
 
@@ -41,6 +43,12 @@ splitting.need(
 @splitting.uses("torch._C._FunctionBase._set_sequence_nr")
 def set_priority(node: Any, priority: int) -> None:
     node._set_sequence_nr(priority)
+
+
+@splitting.uses("torch._C._FunctionBase._sequence_nr")
+def priority(node: Any) -> int:
+    """Unless it was set, it grows with each node that a thread makes."""
+    return node._sequence_nr()
 
 
 def backward_id() -> int:
@@ -134,6 +142,15 @@ def after_backward(callback: Callable[[], None]) -> None:
 def stores_gradients() -> bool:
     """In a backward pass: whether it stores all gradients in `.grad`, and returns none."""
     return torch.autograd._is_checkpoint_valid()
+
+
+@splitting.uses("torch.autograd.graph._engine_run_backward")
+def asked_edges() -> set[tuple[Any, int]]:
+    """The `inputs` of the passes that are running in any thread, as nodes and places. The engine does not tell them."""
+    code = torch.autograd.graph._engine_run_backward.__code__
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    inputs = [own for frame in frames if frame.f_code is code for own in frame.f_locals["args"][3]]
+    return {(own.grad_fn, own.output_nr) if isinstance(own, Tensor) else own[:2] for own in inputs}
 
 
 @splitting.uses("torch._C._functions.AccumulateGrad")

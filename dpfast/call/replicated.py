@@ -150,7 +150,7 @@ class Replicated:
         layout = None if guard.proof is None or len(results) < 2 else guard.proof.layout
         packed = [leaf.value for leaf in arguments.of(Delivery.PACKED)]
         results[0].borrowed = functools.partial(_with_arguments, results[0].borrowed, arguments.of(Delivery.CUT))
-        tensors = TensorJoiner(results, request.joining, record.route, self._findings, layout)
+        tensors = TensorJoiner(results, request.joining, record.route, self._findings, layout, not guard.is_exempt)
         joiner = OutputJoiner(tensors, packed, arguments.has_items, len(results) == 1 and not guard.is_exempt)
         return joiner.join([cache.source for cache in arguments.caches]), tensors
 

@@ -27,7 +27,7 @@ from ..once.outputs import with_leaves
 from ..once.spread import Spread, Unwrap, Wrap, is_spread
 from ..once.subtrees import Choices, Inline
 from ..options import Options
-from ..outputs import Join, ShardOutput, TensorJoiner
+from ..outputs import Join, ShardOutput, TensorJoiner, ancestors
 from ..plan import Lane
 from ..pystate.image import Image
 from ..replicas import ModuleSnapshot, Snapshots
@@ -256,6 +256,8 @@ class _SubtreeCall(Replicated):
             raise Stop("an output is more than its values")
         if any(own.requires_grad and (own.is_leaf or not torch.is_grad_enabled()) for own in tensors):
             raise Stop("forward turns gradients on")
+        if any(ancestors(list(tensors))):
+            raise Stop("an output was computed from another")
         older = {*result.borrowed(), *(_torch.storage_id(tensor) for tensor, _ in self._given)}
         if len(set(map(_torch.storage_id, tensors)) - older) < len(tensors):
             raise Stop("an output is a view of another tensor")

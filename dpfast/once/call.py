@@ -120,7 +120,7 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
     if journal is not None:
         _require_writable(call.arguments.leaves, values)
     with with_graph():
-        output = call.results.output(output, losses, len(lanes))
+        output = call.results.output(output, losses, len(lanes), modes.has_hooks)
     if losses is not None:
         losses.clear()
     _write_back(call, values, before, given)
@@ -155,6 +155,7 @@ class _Modes:
     ) -> None:
         self._call, self._engine, self._losses, self._journal = call, engine, losses, journal
         self._changes = changes
+        self.has_hooks = bool(call.snapshot.backward_hooks)  # whether the user's code may run in backward
         self._base: Any = None
         self._mode: Any = None
         self._stacks: tuple[list[Any], list[Any]] = [], []
@@ -206,6 +207,7 @@ class _Modes:
                 self._engine.copies.forget(args[0])
             return func(args[0], args[1].full() if is_spread(args[1]) else args[1])
         result = self._changes.make(func, *args, **kwargs) if func in CHANGES else func(*args, **kwargs)
+        self.has_hooks = self.has_hooks or func is Tensor.register_hook or func is Tensor.retain_grad
         if self._engine is None or self._losses is None:
             return result
         if func in _BATCH_NORMS and type(result) is Spread and (node := result.grad_fn) is not None:

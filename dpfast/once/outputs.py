@@ -20,6 +20,7 @@ from ..devices import CPU
 from ..links import Route, place
 from ..links.transfer import gather_many
 from ..options import Options
+from ..outputs import JoinedOutput, linked
 from ..thresholds import SHARDED_FROM
 from ..tree import DEFAULT, Node, Path
 from .losses import Losses
@@ -40,11 +41,15 @@ class Results:
         self.tensors: list[Tensor] = []
         self.gathered_bytes = 0
 
-    def output(self, value: Any, losses: Losses | None, lanes: int) -> Any:
+    def output(self, value: Any, losses: Losses | None, lanes: int, has_hooks: bool) -> Any:
         """With no `losses`, no tensor had rows to cut, and a 0-dim one stays one number."""
         rule = DEFAULT if self._options.out_dims is None else self._options.out_dims
         leaf = functools.partial(self._leaf, losses, lanes)
-        return with_leaves(tree.opened(value, "The output"), leaf, rule)
+        output = with_leaves(tree.opened(value, "The output"), leaf, rule)
+        join = functools.partial(_placed_gradient, self._options, self._route, self._on_join)
+        if new := linked([JoinedOutput(placed, [own], join) for own, placed in self._done.values()], has_hooks):
+            return with_leaves(tree.opened(output, "The output"), lambda own, _: new.get(id(own), own))
+        return output
 
     def _leaf(self, losses: Losses | None, lanes: int, own: Any, rule: Any) -> Any:
         if isinstance(own, PackedSequence):
@@ -56,7 +61,7 @@ class Results:
         if losses and is_stacked and not is_spread(own):
             own = losses.by_lane(own, lanes)
         if id(own) not in self._done:
-            self._done[id(own)] = own, (placed := self._placed(own))
+            self._done[id(own)] = own, (placed := self.placed(own))
             self.tensors.append(placed)
             if placed is not own:
                 vars(placed).update({name: self.kept(value) for name, value in vars(own).items()})
@@ -93,7 +98,7 @@ class Results:
             elif is_spread(value):
                 members[name] = self.kept(value) if members is state else value.full()
 
-    def _placed(self, tensor: Any) -> Tensor:
+    def placed(self, tensor: Any) -> Tensor:
         options, device = self._options, self._options.output_device
         if is_spread(tensor) and tensor.requires_grad and tensor.is_leaf:  # a copy would not lie in the graph
             return tensor  # type: ignore[no-any-return]
@@ -106,6 +111,10 @@ class Results:
             return gather_many([parts], [tensor.cut.axis], device, self._route)[0]
         tensor = tensor.full() if is_spread(tensor) else tensor
         return tensor if tensor.device in (device, CPU) else place(tensor, device, self._route)
+
+
+def _placed_gradient(options: Options, route: Route, on_join: Callable[[str, int], None], grads: list[Tensor]) -> Any:
+    return Results(options, route, on_join).placed(grads[0])
 
 
 def _members(tables: Iterable[Any]) -> Iterator[Any]:

@@ -19,6 +19,7 @@ from ..links.transfer import gather_many
 from ..rules import Cut, Pool
 from ..sharded.geometry import StridedView, dense
 from ..sharded.store import conformed, conforms
+from ..sharded.tensor import or_zeros
 
 
 class Lanes(NamedTuple):
@@ -272,6 +273,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Spread) -> Tensor:
+        ctx.set_materialize_grads(False)
         values = tensor.gathered(None)
         return values if tensor.family.whole is None else values.clone()
 
@@ -314,12 +316,17 @@ class Unwrap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, run: Dispatcher, cut: Cut, tensor: Tensor) -> tuple[Tensor, ...]:
-        ctx.run, ctx.cut = run, cut
-        return tuple(part.detach() for part in run.parts(tensor, cut, "backward"))
+        ctx.set_materialize_grads(False)
+        parts = tuple(part.detach() for part in run.parts(tensor, cut, "backward"))
+        ctx.run, ctx.cut, ctx.forms = run, cut, [(part.shape, part.device) for part in parts]
+        return parts
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        if all(grad is None for grad in given):
+            return None, None, None
         with streams.using(ctx.run.streams):
+            grads = or_zeros(given, ctx.forms)
             if any(map(_torch.is_batched, grads)):
                 return None, None, gather_many([grads], [ctx.cut.axis], ctx.run.lanes.home, ctx.run.route)[0]
             join = Wrap.apply if torch.is_grad_enabled() else _wrapped

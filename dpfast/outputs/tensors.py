@@ -1,6 +1,6 @@
 """Joins the tensors of an output, in the way that the watch has found or the user has named.
 
-Plain ones get a slot, and are gathered together in the end. Large ones stay on the lanes.
+Each gets a slot. Plain ones are gathered together in the end, and large ones stay on the lanes.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from ..options import Options
 from ..plan import Lane
 from ..rules import Cut, Pool
 from ..thresholds import SHARDED_FROM
-from ..tree import DEFAULT, Kind, Node, Path, Slot
+from ..tree import DEFAULT, Kind, Node, Path, Slot, build
+from .lineage import JoinedOutput, linked
 
 
 class Join(enum.Enum):
@@ -77,6 +78,7 @@ class ShardOutput:
     caches: list[Any]
     shared: Collection[int]  # ids of the arguments that every lane got whole
     borrowed: Callable[[], Collection[int]]  # storages that change after the call: weights and buffers
+    hidden: Mapping[int, Collection[int]] | None = None  # under `graphs`: what each tensor was computed from, by ids
 
 
 class _Job(NamedTuple):
@@ -98,19 +100,22 @@ class TensorJoiner:
         route: Route,
         findings: FindingLog,
         layout: OutputLayout | None,
+        links: bool = False,
     ) -> None:
-        self.layout = layout
+        self.layout, self._links = layout, links
         self.results, self.options, self.route, self.findings = results, options, route, findings
         self.rows = [result.lane.size for result in results]
         self.joined: list[Tensor] = []
         self.gathered_bytes = 0
-        self._jobs: list[_Job] = []
+        self._values: list[Any] = []
+        self._jobs: dict[int, _Job] = {}
+        self._copies: dict[int, tuple[list[Tensor], Path, Any]] = {}
 
     def gather(self) -> list[Tensor]:
         """The value of each slot."""
-        values: list[Any] = [None] * len(self._jobs)
-        for device in {job.device for job in self._jobs}:
-            jobs = {i: job for i, job in enumerate(self._jobs) if job.device == device}
+        values = self._values
+        for device in {job.device for job in self._jobs.values()}:
+            jobs = {i: job for i, job in self._jobs.items() if job.device == device}
             joined = gather_many(
                 [job.pieces for job in jobs.values()], [job.dim for job in jobs.values()], device, self.route
             )
@@ -118,7 +123,16 @@ class TensorJoiner:
                 values[i] = tensor if job.finish is None else job.finish(tensor)
                 self.gathered_bytes += tensor.nbytes
         self.joined += values
-        return values
+        if len(self._copies) < 2:
+            return values
+        bare = [ShardOutput(result.lane, None, [], (), tuple) for result in self.results]
+        fresh = functools.partial(TensorJoiner, bare, self.options, self.route, self.findings, self.layout)
+        copies = [
+            JoinedOutput(values[i], pieces, functools.partial(_join_gradients, fresh, path, rule, values[i].shape))
+            for i, (pieces, path, rule) in self._copies.items()
+        ]
+        new = linked(copies, hidden=self.results[0].hidden)
+        return [new.get(id(value), value) for value in values]
 
     def join_packed(self, pieces: Sequence[PackedSequence], inputs: Sequence[PackedSequence]) -> PackedSequence:
         packed = transfer.join_packed(pieces, inputs, self.options.output_device, self.route)
@@ -135,7 +149,23 @@ class TensorJoiner:
             return self.moved(first)
         if any(piece.ndim != first.ndim for piece in pieces):
             raise mismatch(path, [list(piece.shape) for piece in pieces])
-        join = self.join_of(path, rule, owner)
+        slot = self._join(pieces, path, rule, owner)
+        if self._links and owner is None and first.grad_fn is not None and type(slot) is Slot:
+            self._copies[slot.index] = pieces, path, rule
+        return slot
+
+    def join_gradients(self, grads: list[Tensor], path: Path, rule: Any) -> Any:
+        """The gradient of a joined tensor, from those of its pieces."""
+        self.options = dataclasses.replace(self.options, pad_value=0)
+        join, scalars = self.join_of(path, rule, None), None if grads[0].ndim else self.options.scalars
+        if join is not Join.FIRST and (rule == "sum" or join is Join.SUM or scalars == "sum"):
+            return self.moved(grads[0])
+        if join is Join.FIRST or scalars == "row_mean":
+            return self._sum(grads, path, self._destination(grads[0]))
+        return self._join(grads, path, rule, None)
+
+    def _join(self, pieces: list[Tensor], path: Path, rule: Any, owner: Node | None) -> Any:
+        first, join = pieces[0], self.join_of(path, rule, owner)
         if join is Join.FIRST:
             return self.moved(first)
         if len({piece.device for piece in pieces}) > 1:
@@ -171,8 +201,7 @@ class TensorJoiner:
             joined = sharded.wrap(shards, dim, device, self.route, noting_joins(self.findings, SHARDED_FROM // 4))
         else:
             return self._later(pieces, dim, device)
-        self.joined.append(joined)
-        return joined
+        return self._slot(joined)
 
     def axis(self, shape: Sequence[int], path: Path, rule: Any) -> int:
         """The axis that `rule` means for a piece of this shape."""
@@ -192,8 +221,7 @@ class TensorJoiner:
     def _sum(self, pieces: list[Tensor], path: Path, device: torch.device) -> Any:
         require_one_shape(pieces, path)
         if pieces[0].layout != torch.strided:
-            self.joined.append(functools.reduce(torch.add, (place(piece, device, self.route) for piece in pieces)))
-            return self.joined[-1]
+            return self._slot(functools.reduce(torch.add, (place(piece, device, self.route) for piece in pieces)))
         return self._later(
             [materialized(piece).unsqueeze(0) for piece in pieces], 0, device, lambda terms: terms.sum(0)
         )
@@ -201,7 +229,7 @@ class TensorJoiner:
     def _stays_sharded(self, pieces: list[Tensor], owner: Node | None) -> bool:
         if self.options.outputs == "gathered" or len({piece.dtype for piece in pieces}) > 1:
             return False
-        if owner is not None and owner.kind is Kind.DISTRIBUTION:
+        if _torch.is_batched(pieces[0]) or (owner is not None and owner.kind is Kind.DISTRIBUTION):
             return False
         if pieces[0].device != self.results[0].lane.device:
             return False
@@ -251,8 +279,12 @@ class TensorJoiner:
     def _later(
         self, pieces: list[Tensor], dim: int, device: torch.device, finish: Callable[[Tensor], Tensor] | None = None
     ) -> Slot:
-        self._jobs.append(_Job(pieces, dim, device, finish))
-        return Slot(len(self._jobs) - 1)
+        self._jobs[len(self._values)] = _Job(pieces, dim, device, finish)
+        return self._slot(None)
+
+    def _slot(self, value: Tensor | None) -> Slot:
+        self._values.append(value)
+        return Slot(len(self._values) - 1)
 
     def _check_devices(self, pieces: list[Tensor], path: Path) -> None:
         for piece, result in zip(pieces, self.results, strict=True):
@@ -261,6 +293,14 @@ class TensorJoiner:
                     f"{path} of lane {result.lane.index} is on {piece.device}, not on its own {result.lane.device}: it "
                     "is likely another lane's, read from an object that the lanes share. Keep it in a local variable."
                 )
+
+
+def _join_gradients(
+    fresh: Callable[[], TensorJoiner], path: Path, rule: Any, shape: torch.Size, grads: list[Tensor]
+) -> Tensor:
+    joiner = fresh()
+    slot = joiner.join_gradients([materialized(grad) for grad in grads], path, rule)
+    return build(slot, joiner.gather()).reshape(shape)
 
 
 def _is_borrowed(piece: Tensor, result: ShardOutput) -> bool:

@@ -357,7 +357,7 @@ class _Wrap(torch.autograd.Function):
                 grad = grad if grad.layout == torch.strided else grad.to_dense()
                 (pieces,) = spread([(grad, ctx.where.dim)], ctx.where, ctx.origin.route, "backward")
                 found = dict(zip(ctx.kept, pieces, strict=True))
-                return None, None, None, *_or_zeros([found.get(i) for i in range(len(ctx.forms))], ctx.forms)
+                return None, None, None, *or_zeros([found.get(i) for i in range(len(ctx.forms))], ctx.forms)
 
 
 class _Unwrap(torch.autograd.Function):
@@ -378,13 +378,13 @@ class _Unwrap(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return None
         with streams.using(ctx.streams):
-            parts, dim, origin = _or_zeros(grads, ctx.forms), ctx.where.dim, ctx.origin
+            parts, dim, origin = or_zeros(grads, ctx.forms), ctx.where.dim, ctx.origin
             if any(map(_torch.is_batched, parts)):
                 return gather_many([parts], [dim], origin.device, origin.route)[0]
             return assemble(parts, dim, origin)
 
 
-def _or_zeros(grads: Sequence[Tensor | None], forms: Sequence[tuple[torch.Size, torch.device]]) -> list[Tensor]:
+def or_zeros(grads: Sequence[Tensor | None], forms: Sequence[tuple[torch.Size, torch.device]]) -> list[Tensor]:
     dtype = next(grad.dtype for grad in grads if grad is not None)
     return [
         torch.zeros((), dtype=dtype, device=device).expand(shape) if grad is None else grad.to_dense()

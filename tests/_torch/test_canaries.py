@@ -78,6 +78,20 @@ def test_canary_will_run():
     assert seen == [True, False]
 
 
+def test_canary_priority():
+    first = leaf() * 2
+    assert _torch.priority(first.grad_fn) < _torch.priority(spy(first).grad_fn) < _torch.FIRST
+
+
+def test_canary_asked_edges():
+    seen, first = [], leaf() * 2
+    second = first * 2
+    end = spy(second, lambda _: seen.append(_torch.asked_edges()))
+    torch.autograd.grad(end, [first, torch.autograd.graph.get_gradient_edge(second)], retain_graph=True)
+    end.backward()
+    assert seen == [{(first.grad_fn, 0), (second.grad_fn, 0)}, set()]
+
+
 def test_canary_keeps_graph():
     seen = []
     end = spy(leaf(), lambda _: seen.append(_torch.keeps_graph()))

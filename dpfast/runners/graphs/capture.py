@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch, kernels, tree
+from ...outputs import ancestors
 from ...pystate import Guards, Reach, Refusal, Trace
 from ...pystate.guards import is_constant, writing
 from ...pystate.trace import can_trace
@@ -91,6 +92,7 @@ class Capture:
             self._audit = Audit(self.device, [*tensors, *self.inputs], torch.is_grad_enabled())
             self._taps = Taps(self.device, torch.is_grad_enabled())
             self.segments = self._capture_forward(task, tensors, values, travelling)
+            self.ancestors = ancestors(self.outputs)
             self.extra_ops = sorted(self._audit.ops - warm_up.ops)  # those that forward runs only in a capture
             if ends := tuple(index for index in self.ends if index in used or not used):
                 self._backwards[ends].append(self._record_backward(ends, trace.refusing()))

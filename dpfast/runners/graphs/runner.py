@@ -16,7 +16,7 @@ from ...findings import FindingLog, listing
 from ...inputs import Shard
 from ...lanes import Modes
 from ...lanes.randomness import RandomState
-from ...outputs import ShardOutput
+from ...outputs import ShardOutput, ancestors
 from ...pystate.allowlist import drawing
 from ...pystate.guards import Refusal, refusal_for, writing
 from ...pystate.trace import can_trace
@@ -132,7 +132,7 @@ class WatchRunner(EagerRunner):
         if self._state and self._entry:
             moved = random.moved()
             self._objections += [drawing(name) for key, name in (_GENERATORS | own).items() if key in moved]
-            result.output = _observed(result, self._entry)
+            _observe(result, self._entry)
         return [result]
 
     def _traced(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -180,7 +180,7 @@ class ReplayRunner(EagerRunner):
         shared = self.task.shared_ids(shard) if player.capture.echoes else ()
         echoes = {id(outputs[out]) for out, given in player.capture.echoes if id(inputs[given]) in shared}
         output = tree.mapped(player.capture.tree, lambda leaf: outputs[leaf.index] if type(leaf) is tree.Slot else leaf)
-        return [ShardOutput(shard.lane, output, [], echoes, frozenset)]
+        return [ShardOutput(shard.lane, output, [], echoes, frozenset, _by_ids(outputs, player.capture.ancestors))]
 
     def finish(self) -> None:
         if self._refusal is not None:
@@ -264,8 +264,12 @@ def _rebound(snapshot: ModuleSnapshot, before: list[int], after: list[int]) -> l
     return [writing(f"self.{snapshot.name_of(tensor)}.data") for tensor in rebound[:1]]
 
 
-def _observed(result: ShardOutput, entry: CacheEntry) -> Any:
-    """The output, with views that tell `entry` which of its tensors the loss uses."""
+def _by_ids(tensors: Sequence[Tensor], found: list[list[int]]) -> dict[int, list[int]]:
+    return {id(own): [id(tensors[at]) for at in earlier] for own, earlier in zip(tensors, found, strict=True)}
+
+
+def _observe(result: ShardOutput, entry: CacheEntry) -> None:
+    """Give the output views that tell `entry` which of its tensors the loss uses."""
 
     def note(index: int, grad: Tensor | None) -> None:
         if grad is not None:
@@ -273,8 +277,8 @@ def _observed(result: ShardOutput, entry: CacheEntry) -> Any:
         if torch.is_grad_enabled():
             entry.refuse(SECOND_DERIVATIVE)
 
-    views = {}
-    for index, tensor in enumerate(tensors_of(result.output)):
+    views, tensors = {}, tensors_of(result.output)
+    for index, tensor in enumerate(tensors):
         if (
             tensor.requires_grad
             and torch.is_grad_enabled()
@@ -283,4 +287,5 @@ def _observed(result: ShardOutput, entry: CacheEntry) -> Any:
         ):
             views[id(tensor)] = tensor.view_as(tensor)
             views[id(tensor)].register_hook(functools.partial(note, index))
-    return tree.mapped(result.output, lambda leaf: views.get(id(leaf), leaf))
+    result.output = tree.mapped(result.output, lambda leaf: views.get(id(leaf), leaf))
+    result.hidden = _by_ids([views.get(id(own), own) for own in tensors], ancestors(tensors))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 import dataclasses
 import enum
 import functools
@@ -19,7 +18,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _torch
+from . import _torch, finalizers
 from .datatypes import datatype_of
 
 _slots_by_class: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
@@ -41,7 +40,7 @@ def _slots(cls: type) -> list[str]:
 def mapping_like(template: Any, keys: list[Any], values: list[Any]) -> Any:
     if type(template) is dict:
         return dict(zip(keys, values, strict=True))
-    mapping = copy.copy(template)
+    mapping = finalizers.copied(template)
     attributes = getattr(mapping, "__dict__", {})
     if getattr(template, "__dict__", None) is template:  # the attribute-dict idiom, which `copy` undoes
         mapping.__dict__ = mapping
@@ -54,7 +53,7 @@ def mapping_like(template: Any, keys: list[Any], values: list[Any]) -> Any:
 
 
 def object_like(template: Any, names: list[str], values: list[Any]) -> Any:
-    instance = copy.copy(template)
+    instance = finalizers.copied(template)
     for name, value in zip(names, values, strict=True):
         object.__setattr__(instance, name, value)  # it may be frozen
     return instance

@@ -14,7 +14,7 @@ from .fallback import splitting
 __all__ = [
     "BATCH_SHAPE", "borrowed", "copy_each", "cutter", "distribution_fields", "graph_and_hooks", "is_dense",
     "is_lazy_value", "is_strided", "no_view_tracking", "overrides_dispatch", "pytree_node", "storage_id",
-    "storage_users", "tensor_check", "unflatten", "version", "versions",
+    "storage_users", "tensor_check", "unflatten", "users_class", "version", "versions", "without_class",
 ]  # fmt: skip
 
 _C: Any = torch._C
@@ -120,6 +120,22 @@ def is_lazy_value(tensor: Tensor) -> bool:
 
 def overrides_dispatch(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def users_class(value: Any) -> type[Tensor] | None:
+    """A tensor's class, if that is a program's or a library's, and adds only Python to plain memory."""
+    cls = type(value)
+    if cls is Tensor or not issubclass(cls, Tensor) or cls.__module__.partition(".")[0] in ("torch", "dpfast"):
+        return None
+    return None if overrides_dispatch(cls) else cls
+
+
+def without_class(tensor: Tensor) -> Tensor:
+    """A differentiable alias on which no code of its `users_class` runs."""
+    if users_class(tensor) is None or not is_strided(tensor):
+        return tensor
+    with _C.DisableTorchFunctionSubclass():
+        return Tensor.as_subclass(tensor, Tensor)
 
 
 @splitting.uses("torch.utils._pytree.SUPPORTED_NODES")

@@ -13,7 +13,7 @@ import torch
 from .. import _torch, once
 from ..errors import free_frames
 from ..findings import FindingLog
-from ..inputs import numbers_of
+from ..inputs import Delivery, numbers_of
 from ..lanes import LaneThreads
 from ..lanes.randomness import RandomState
 from ..once.engine import Steps
@@ -75,9 +75,16 @@ class Unreplicated:
                 if way != once.WAYS[0]:
                     seen = f"forward runs on {request.options.home} alone, since on spread tensors it raises {failure}"
                     self._findings.note("one device", f"{seen.rstrip('.')}.", "To use all devices, avoid that call.")
+                self._note_classes(request)
                 return output
         assert first is not None
         raise RefusedError from first
+
+    def _note_classes(self, request: Request) -> None:
+        for leaf in request.arguments.of(Delivery.CUT) if len(request.plan.lanes) > 1 else ():
+            if cls := _torch.users_class(leaf.value):
+                seen = f"{leaf.path} is a {cls.__name__}, so a call that runs once has all of it on one device."
+                self._findings.note("subclass", seen, "To spread its rows, pass it with .as_subclass(torch.Tensor).")
 
     @contextlib.contextmanager
     def undone_on_error(self, request: Request, keeps_errors: bool) -> Iterator[Journal]:

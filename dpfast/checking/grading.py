@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _torch, tree
+from .. import _torch, finalizers, tree
 from ..call.diagnosis import is_out_of_memory
 from ..errors import free_frames
 from ..inputs import Arguments, Delivery, Leaf, find_batch, items_of, signature_of, with_rnn_axes
@@ -152,7 +152,7 @@ def by_own_code(model: FastDataParallel[Any], forward: Callable[..., Any]) -> Sp
     """`forward` is that of `nn.DataParallel`, or of a subclass. It needs several GPUs."""
 
     def split(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        twin = object.__new__(type(model))
+        twin = finalizers.disarmed(object.__new__(type(model)))
         vars(twin).update(vars(model) | {_torch.CHILDREN: vars(model)[_torch.CHILDREN] | {"module": module}})
         with _modes_in_threads(module):
             return forward(twin, *args, **kwargs)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _torch
+
 _numbers = itertools.count()
 
 
@@ -66,11 +68,13 @@ class Tape:
         With `packed`, as in a `Seat`, the weights are the user's own. Each op then gets an alias in their place, whose
         gradient goes to an inbox. Or else the caller has made such `aliases` already.
         """
-        self._ops.lead(self._number, weights, inputs, device, packed, aliases)
+        with _torch.no_subclass_function():
+            self._ops.lead(self._number, weights, inputs, device, packed, aliases)
 
     def finish(self, outputs: Sequence[Tensor]) -> tuple[int, str]:
         """A hash of the path, and why it could not be written down, if so."""
-        return self._ops.finish(self._number, outputs)  # type: ignore[no-any-return]
+        with _torch.no_subclass_function():
+            return self._ops.finish(self._number, outputs)  # type: ignore[no-any-return]
 
     def follow(self, seat: Seat) -> tuple[int, list[Tensor]]:
         """Repeat the ops as they come, on any thread. The result has an `Ending`, and the outputs."""

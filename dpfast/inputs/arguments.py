@@ -137,9 +137,11 @@ class Arguments:
             self._read(value, path, signature.rule(options.in_dims, path.text, i if i < len(args) else None))
             for i, (path, value) in enumerate(self.opened)
         ]
-        # What the user has set on the tensors, by their place in `leaves`. nn.DataParallel drops it.
+        # Of the tensors that have attributes or a class, by their place in `leaves`. nn.DataParallel drops both.
         self.attributes = {
-            at: own for at, leaf in enumerate(self.leaves) if not options.legacy and (own := set_on(leaf.value))
+            at: own
+            for at, leaf in enumerate(() if options.legacy else self.leaves)
+            if (own := set_on(leaf.value)) or _torch.users_class(leaf.value)
         }
 
     def of(self, *deliveries: Delivery) -> list[Leaf]:
@@ -169,8 +171,9 @@ class Arguments:
         """From one value for each leaf: the arguments, the keywords, and the key-value caches among them."""
         built = {} if built is None else built
         for at, attributes in self.attributes.items():
-            if values[at] is not self.leaves[at].value:
+            if values[at] is not (source := self.leaves[at].value):
                 vars(values[at]).update(attributes)
+                values[at].__class__ = _torch.users_class(source) or type(values[at])
         members = [tree.build(member, values, built) for member in self.trees]
         count = len(members) - len(self.keywords)
         keywords = dict(zip(self.keywords, members[count:], strict=True))
@@ -293,17 +296,17 @@ def _unslotted(members: Sequence[Any], seen: set[int]) -> Iterator[Any]:
 
 
 def set_on(value: Any) -> dict[str, Any]:
-    """A tensor's attributes, less its class's own, and the compiler's marks, which tell of the whole batch's sizes."""
+    """A tensor's attributes, less dpfast's own, and the compiler's marks, which tell of the whole batch's sizes."""
     if not (isinstance(value, Tensor) and value.__dict__):
         return {}
     cls, members = type(value), value.__dict__.items()
-    if _torch.overrides_dispatch(cls) and not cls.__module__.startswith("dpfast."):
+    is_ours = cls.__module__.startswith("dpfast.")
+    if _torch.overrides_dispatch(cls) and not is_ours:
         return {}  # they hold its values, as a jagged tensor's do, and each piece has its own
-    skipped = "_dynamo" if cls.__module__.partition(".")[0] in ("torch", "dpfast") else "_"
     return {
         name: own
         for name, own in members
-        if (hasattr(Tensor, name) or not hasattr(cls, name)) and not name.startswith(skipped)
+        if (not is_ours or hasattr(Tensor, name) or not hasattr(cls, name)) and not name.startswith("_dynamo")
     }
 
 

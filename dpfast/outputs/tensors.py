@@ -149,7 +149,7 @@ class TensorJoiner:
             return self.moved(first)
         if any(piece.ndim != first.ndim for piece in pieces):
             raise mismatch(path, [list(piece.shape) for piece in pieces])
-        slot = self._join(pieces, path, rule, owner)
+        slot = self._join(list(map(_torch.without_class, pieces)), path, rule, owner)
         if self._links and owner is None and first.grad_fn is not None and type(slot) is Slot:
             self._copies[slot.index] = pieces, path, rule
         return slot

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import _torch, forks
 from .._torch import BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
+from ..finalizers import disarmed
 from ..plan import Lane
 from .gates import Awaitable, await_weights
 from .hooks import in_lane
@@ -64,10 +65,10 @@ class Replica:
         swap = self._swap = Swap(lane.device, lane.device == snapshot.home, in_turn)
         self._watched: list[tuple[int, Collection[Any], list[Any]]] = []
         swap.update(zip(map(id, snapshot.tensors), tensors, strict=True))
-        self._modules: list[Any] = list(map(object.__new__, map(type, snapshot.modules)))
+        self._modules: list[Any] = [disarmed(object.__new__(type(module))) for module in snapshot.modules]
         for index in snapshot.special:
             if not traits(type(snapshot.modules[index])).scripted:  # type: ignore[arg-type]
-                self._modules[index] = _torch.self_made_replica(snapshot.modules[index])
+                self._modules[index] = disarmed(_torch.self_made_replica(snapshot.modules[index]))
         swap.update(zip(snapshot.ids, self._modules, strict=True))
         self._dress_tensors()
         self._states = self._fill_modules()

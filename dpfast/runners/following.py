@@ -156,7 +156,7 @@ class FollowingRunner(EagerRunner):
             result = self.task.run_on(replica, shard, weights.storages)
             self._led = [result.output, *result.caches]
             self._leaves = _on_gpu(self._led)
-            if any(type(leaf) not in (Tensor, torch.nn.Parameter) for leaf in self._leaves):
+            if not all(type(own) in (Tensor, torch.nn.Parameter) or _torch.users_class(own) for own in self._leaves):
                 self._proof.needs_python = "forward returns a subclass of Tensor"
             else:
                 self._path, fault = self._tape.finish(self._leaves)
@@ -219,5 +219,5 @@ def _hashes(tensors: Sequence[Any]) -> Tensor | None:
     """None if they cannot be compared."""
     if not all(isinstance(own, Tensor) and _torch.is_strided(own) for own in tensors):
         return None
-    plain = (own.detach().resolve_conj().resolve_neg() for own in tensors)
+    plain = (_torch.without_class(own).detach().resolve_conj().resolve_neg() for own in tensors)
     return kernels.fingerprint([own if _torch.is_dense(own) else own.contiguous() for own in plain])

@@ -132,4 +132,4 @@ def _form(value: Any) -> Hashable:
         return None
     ones = () if value.is_nested else (size == 1 for size in value.shape)  # `squeeze` and views treat those apart
     is_contiguous = type(value) is Tensor and _torch.is_strided(value) and value.is_contiguous()  # or `reshape` copies
-    return value.dtype, value.requires_grad, value.layout, is_contiguous, *ones
+    return _torch.users_class(value), value.dtype, value.requires_grad, value.layout, is_contiguous, *ones

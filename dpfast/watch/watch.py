@@ -113,6 +113,8 @@ class Watch:
             self.functions.has_switched = True
         proof = None if self.seen.is_exempt or self.seen.is_subtree else self.functions.proof
         if proof is not None and not proof.changes_arguments and self._forms() != before:
+            if any(map(_torch.users_class, self.seen.pieces.values())):  # a piece has no room for a second class
+                raise Stop("forward changes an argument of a subclass in place")
             proof.changes_arguments = True
             raise Unproven
         return output

@@ -314,3 +314,48 @@ def test_a_classs_own_replication_hook_is_honoured():
 
     module, x = Marked(4, 4).to(HOME, torch.float64), randn(8, 4)
     assert_close(wrap(module)(x), module(x) * 2)
+
+
+@pytest.mark.parametrize("base", [nn.Linear, nn.GRU])
+@pytest.mark.parametrize("options", [{}, {"legacy": True}, {"micro_batch": 1}])
+def test_only_the_users_own_module_is_finalized(base, options):
+    freed = []
+
+    class Owner(base):
+        def forward(self, x):
+            assert type(self) is Owner
+            return super().forward(x) if base is nn.Linear else super().forward(x[None])[0][0]
+
+        def __del__(self):
+            freed.append(id(self))
+
+    net = Owner(4, 4, device=HOME, dtype=torch.float64)
+    model, key = wrap(net, **options), id(net)
+    for _ in range(4):
+        model(randn(8, 4)).sum().backward()
+    assert not why_once(model)
+    gc.collect()
+    assert not freed
+    del model, net
+    gc.collect()
+    assert freed == [key]
+
+
+def test_a_module_that_removes_its_hooks_when_it_is_freed():
+    class Skipping(nn.Module):
+        """As fastai's U-Net does."""
+
+        def __init__(self):
+            super().__init__()
+            self.down, self.up, self.kept = linear(), linear(), {}
+            self.handle = self.down.register_forward_hook(lambda _, x, y, kept=self.kept: kept.update(skip=y))
+
+        def forward(self, x):
+            return self.up(self.down(x).tanh()) + self.kept["skip"]
+
+        def __del__(self):
+            self.handle.remove()
+
+    model, bare = twins(Skipping)
+    for _ in range(3):
+        assert_same_step(model, bare, randn(8, 4))

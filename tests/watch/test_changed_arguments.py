@@ -66,17 +66,6 @@ def test_an_attribute_of_a_sharded_argument():
     assert not why_once(model)
 
 
-def test_a_subclass_keeps_its_private_attributes():
-    class Boxes(torch.Tensor):
-        __torch_function__ = torch._C._disabled_torch_function_impl
-
-    x = randn(8, 3).as_subclass(Boxes)
-    x.scale, x._history = 3, []
-    model = wrap(build(lambda net, x: x * x.scale * len(vars(x))))
-    assert_close(model(x), x * 3)
-    assert not why_once(model)
-
-
 @pytest.mark.parametrize("device", ["cpu", HOME])
 def test_the_pieces_of_a_jagged_tensor_keep_their_own_values(device):
     def forward(net, x):

@@ -65,6 +65,7 @@ class Capture:
     outputs: list[Tensor]
     tree: Any  # the output, opened, with a slot for each of those
     ends: list[int]  # the outputs that need gradients
+    ancestors: list[list[int]]  # for each output, those that it was computed from
     echoes: list[tuple[int, int]]  # each output that is an input, and that input
 
     def __init__(self, task: Task, weights: LaneWeights, values: Any, used: Collection[int], trace: Trace) -> None:
@@ -92,7 +93,6 @@ class Capture:
             self._audit = Audit(self.device, [*tensors, *self.inputs], torch.is_grad_enabled())
             self._taps = Taps(self.device, torch.is_grad_enabled())
             self.segments = self._capture_forward(task, tensors, values, travelling)
-            self.ancestors = ancestors(self.outputs)
             self.extra_ops = sorted(self._audit.ops - warm_up.ops)  # those that forward runs only in a capture
             if ends := tuple(index for index in self.ends if index in used or not used):
                 self._backwards[ends].append(self._record_backward(ends, trace.refusing()))
@@ -204,14 +204,15 @@ class Capture:
         args, kwargs, _ = task.arguments.build(tree.map_leaves(values, lambda leaf: statics.get(id(leaf), leaf)))
         self._replicas.append(Replica(task.snapshot, tensors, self._lane, True, reads))
         output = tree.opened(self._replicas[-1].call(task.method, args, kwargs), "The output")
-        self.outputs = tensors_of(output)
-        slots = {id(tensor): tree.Slot(index) for index, tensor in enumerate(self.outputs)}
+        returned = tensors_of(output)
+        self.outputs, self.ancestors = list(map(_torch.without_class, returned)), ancestors(returned)
+        slots = {id(tensor): tree.Slot(index) for index, tensor in enumerate(returned)}
         self.tree = tree.mapped(output, lambda leaf: self._slot(leaf, slots))
         self.ends = [index for index, tensor in enumerate(self.outputs) if tensor.requires_grad]
         self.echoes = [(slots[id(tensor)].index, index) for index, tensor in enumerate(inputs) if id(tensor) in slots]
 
     def _slot(self, leaf: Any, slots: dict[int, tree.Slot]) -> Any:
-        if type(leaf) is Tensor and leaf.device == self.device:
+        if (type(leaf) is Tensor or _torch.users_class(leaf)) and leaf.device == self.device:
             return slots[id(leaf)]
         if not is_constant(leaf):
             raise Refusal(f"it returns a {type(leaf).__name__} that is neither a plain GPU tensor nor a constant")

@@ -66,7 +66,7 @@ def _key_of(value: Any, name: str, places: dict[int, int], names: Set[str]) -> H
         if value.__dict__ and not names.isdisjoint(value.__dict__):
             raise _has_attribute(name, min(names & value.__dict__.keys()))
         place = places.setdefault(id(value), len(places))  # attention tests `query is key`
-        return place, value.dtype, value.shape, value.stride(), value.requires_grad
+        return place, _torch.users_class(value), value.dtype, value.shape, value.stride(), value.requires_grad
     if type(value) is tree.Node:
         attributes = tree.attributes_of(value.source)
         for key in names & attributes.keys():

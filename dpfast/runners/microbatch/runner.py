@@ -201,5 +201,5 @@ def _cloned(value: Any) -> Any:
 
 def _samples(result: ShardOutput) -> list[Tensor]:
     leaves = (leaf for _, leaf in tree.leaves(result.output, tree.Path("output")))
-    dense = (t for t in leaves if isinstance(t, Tensor) and t.requires_grad and t.layout is torch.strided)
-    return [t.detach().reshape(-1)[:: t.numel() // _SAMPLE | 1].clone() for t in dense if not t.is_nested]
+    dense = (_torch.without_class(t) for t in leaves if isinstance(t, Tensor) and _torch.is_strided(t))
+    return [t.detach().reshape(-1)[:: t.numel() // _SAMPLE | 1].clone() for t in dense if t.requires_grad]

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,36 @@ def mapping_like(template: Any, keys: list[Any], values: list[Any]) -> Any:
         if key in attributes and attributes[key] is template.get(key):
             attributes[key] = value
         mapping[key] = value
-    return mapping
+    return _with_new_members(mapping, map(template.get, keys), values)
+
+
+def sequence_like(template: Any, values: list[Any]) -> Any:
+    """It calls no constructor that is written in Python, since that may take other arguments."""
+    if isinstance(template, tuple):
+        makers: Any = (base.__new__ for base in type(template).__mro__)
+        sequence = finalizers.disarmed(next(filter(inspect.isbuiltin, makers))(type(template), values))
+        getattr(sequence, "__dict__", {}).update(getattr(template, "__dict__", {}))
+    else:
+        sequence = finalizers.copied(template)
+        list.__setitem__(sequence if isinstance(sequence, list) else sequence.data, slice(None), values)
+    return _with_new_members(sequence, template, values)
+
+
+def _with_new_members(container: Any, old: Iterable[Any], new: Iterable[Any]) -> Any:
+    """An attribute that was one of the members stays that member."""
+    if (attributes := getattr(container, "__dict__", None)) and attributes is not container:
+        pairs = {id(was): now for was, now in zip(old, new, strict=False) if type(was) not in ATOMS}
+        attributes.update({name: pairs[id(own)] for name, own in attributes.items() if id(own) in pairs})
+    return container
+
+
+def _constructed_like(template: Any, keys: list[Any], values: list[Any]) -> Any:
+    """Only its constructor knows where such a mapping keeps its members."""
+    mapping = type(template)(dict(zip(keys, values, strict=True)))
+    for name, own in attributes_of(template).items():
+        if type(own) in ATOMS or not hasattr(mapping, name):
+            object.__setattr__(mapping, name, own)
+    return finalizers.disarmed(mapping)
 
 
 def object_like(template: Any, names: list[str], values: list[Any]) -> Any:
@@ -124,6 +153,15 @@ class Node:
     def path(self, parent: Path, key: Any) -> Path:
         step = f"[{key!r}]" if self.kind in (Kind.SEQUENCE, Kind.MAPPING) else f".{key}"
         return Path(parent.text + step, (*parent.keys, key))
+
+    def extras(self) -> dict[str, Any]:
+        """The public attributes of a container that is opened by its items, less those that are its items."""
+        source = self.source
+        if type(source) in (list, tuple, dict) or not isinstance(source, (Mapping, Sequence)):
+            return {}
+        named = [(name, own) for name, own in attributes_of(source).items() if str(name)[:1] != "_"]
+        items = set(map(id, source.values() if isinstance(source, Mapping) else source)) if named else ()
+        return {name: own for name, own in named if type(own) in ATOMS or not _holds(own, items)}
 
     def holding(self, children: list[Any]) -> Node:
         return Node(self.source, self.kind, self.keys, children, self.rebuild)
@@ -219,6 +257,12 @@ def rules_below(rule: Any, node: Node, path: Path, option: str) -> list[Any]:
     )
 
 
+def _holds(table: Any, items: Container[int]) -> bool:
+    """Whether it is one of a container's items, or the table in which that keeps them."""
+    members = table.values() if type(table) is dict else table if type(table) is list else ()
+    return id(table) in items or (bool(members) and all(id(own) in items for own in members))
+
+
 def hidden_tensors(value: Any) -> list[Tensor]:
     """The tensors among the attributes of an object that cannot be opened, and in the lists and dicts among those."""
     if isinstance(value, (torch.nn.Module, type, types.ModuleType)):
@@ -259,8 +303,8 @@ def _container(value: Any) -> Node | None:
         return None
     if isinstance(value, (dict, collections.UserDict)):
         return _keyed(value, Kind.MAPPING, value, mapping_like)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return Node(value, Kind.RECORD, value._fields, list(value), cls._make)
+    if isinstance(value, tuple) and hasattr(cls, "_fields"):
+        return Node(value, Kind.RECORD, cls._fields, list(value), functools.partial(sequence_like, value))
     if isinstance(value, Distribution):
         return _keyed(value, Kind.DISTRIBUTION, _torch.distribution_fields(value), object_like)
     if dataclasses.is_dataclass(value):
@@ -275,9 +319,10 @@ def _container(value: Any) -> Node | None:
             value, Kind.SEQUENCE, range(len(children)), children, lambda new: registered.unflatten_fn(new, context)
         )
     if isinstance(value, Mapping):
-        return _keyed(value, Kind.MAPPING, value, lambda _, keys, new: cls(dict(zip(keys, new, strict=True))))
+        return _keyed(value, Kind.MAPPING, value, _constructed_like)
     if isinstance(value, (list, tuple, collections.UserList)):
-        return Node(value, Kind.SEQUENCE, range(len(value)), list(value), cls)
+        children = list(tuple.__iter__(value) if isinstance(value, tuple) else iter(value))
+        return Node(value, Kind.SEQUENCE, range(len(children)), children, functools.partial(sequence_like, value))
     return None
 
 

@@ -290,7 +290,7 @@ def _unslotted(members: Sequence[Any], seen: set[int]) -> Iterator[Any]:
             yield len(children)
             if id(member) not in seen:
                 seen.add(id(member))
-                yield from _unslotted(children, seen)
+                yield from _unslotted([*children, *member.extras().items()] if type(member) is Node else member, seen)
         elif type(member) is not Slot:
             yield member
 

@@ -6,8 +6,8 @@ Each run of forward gets containers of its own, so what it writes to them can be
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, MutableMapping, MutableSequence, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, MutableMapping, MutableSequence, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from ..plan import Lane, Plan, chunk_sizes
 from ..thresholds import COALESCED_BYTES
 from ..tree import Kind, Node, Slot
 from .arguments import Arguments, Delivery, Leaf, set_on
+
+_ABSENT = object()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -166,10 +168,10 @@ def _same(value: Any) -> Any:
 
 
 class Given:
-    """`values` has one for each leaf. With `own_caches`, forward gets the caller's key-value caches themselves."""
+    """`values` has one for each leaf. Forward gets the containers that are `kept` as the caller's own."""
 
-    def __init__(self, arguments: Arguments, values: Sequence[Any], tracked: bool, own_caches: bool = False) -> None:
-        self._built: dict[Node, Any] = {cache: cache.source for cache in arguments.caches} if own_caches else {}
+    def __init__(self, arguments: Arguments, values: Sequence[Any], tracked: bool, kept: Iterable[Node] = ()) -> None:
+        self._built: dict[Node, Any] = {node: node.source for node in kept}
         self._arguments = arguments
         self.args, self.kwargs, self.caches = arguments.build(values, self._built)
         for leaf, own in zip(arguments.leaves, values, strict=True) if tracked else ():
@@ -191,26 +193,48 @@ class Given:
     def write_back(self, original_of: Callable[[Any], Any]) -> None:
         """Make the same changes to the caller's containers."""
         sources = {id(own): node.source for node, own in self._built.items()}
+
+        def restored(value: Any) -> Any:
+            return sources[id(value)] if id(value) in sources else original_of(value)
+
         for node in self.changed():
-            before, target = self._before[node], node.source
-            now = _members(self._built[node])
-            new = {key: sources[id(own)] if id(own) in sources else original_of(own) for key, own in now.items()}
-            if isinstance(target, MutableSequence):
-                target[:] = new.values()
-                continue
-            is_mapping = node.kind is Kind.MAPPING and isinstance(target, MutableMapping)
-            for key in before.keys() - now.keys():
-                target.__delitem__(key) if is_mapping else delattr(target, key)
-            for key in now:
-                if key not in before or now[key] is not before[key]:
-                    target.__setitem__(key, new[key]) if is_mapping else setattr(target, key, new[key])
+            before, now, target = self._before[node], _members(self._built[node]), node.source
+            keys = [key for key in before | now if before.get(key, _ABSENT) is not now.get(key, _ABSENT)]
+            if not isinstance(target, MutableMapping) and _Item in map(type, keys):
+                _replace_items(target, self._built[node], restored)
+            for key in keys:
+                if type(key) is not _Item:
+                    setattr(target, key, restored(now[key])) if key in now else delattr(target, key)
+                elif isinstance(target, MutableMapping):
+                    target.__setitem__(key.key, restored(now[key])) if key in now else target.__delitem__(key.key)
+
+
+class _Item(NamedTuple):
+    """The key of a member that is no attribute."""
+
+    key: Any
+
+
+def _replace_items(target: Any, changed: Any, restored: Callable[[Any], Any]) -> None:
+    if isinstance(target, MutableSequence):
+        items = list(map(restored, changed))
+        target.clear()
+        target.extend(items)
+    else:  # a registered pytree, which has them somewhere among its attributes
+        for name, value in tree.attributes_of(changed).items():
+            object.__setattr__(target, name, tree.map_leaves(value, restored))
 
 
 def _members(container: Any) -> dict[Any, Any]:
     if isinstance(container, Tensor):
         return set_on(container)
-    node = tree.node_of(container)
-    return {} if node is None else dict(zip(node.keys, node.children, strict=True))
+    if (node := tree.node_of(container)) is None:
+        return {}
+    members = zip(node.keys, node.children, strict=True)
+    if node.kind not in (Kind.SEQUENCE, Kind.MAPPING) and not isinstance(container, tuple):
+        return dict(members)
+    items = container.items() if isinstance(container, MutableMapping) else members
+    return {_Item(key): own for key, own in items} | node.extras()
 
 
 def _differ(before: dict[Any, Any], container: Any) -> bool:

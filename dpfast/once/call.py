@@ -93,7 +93,8 @@ def run(call: OnceCall, way: int, weights: Sequence[LaneWeights], journal: Journ
         values = _values(call, way, engine)
     changes = Changes(call.arguments, values, None)
     before = [(_version(value), _layout(value)) for value in values]
-    given = Given(call.arguments, values, tracked=True, own_caches=True)
+    nodes = (node for argument in call.arguments.trees for node in tree.nodes(argument))
+    given = Given(call.arguments, values, tracked=True, kept=nodes if way == AS_GIVEN else call.arguments.caches)
     root = call.snapshot.root
     modes = _Modes(call, engine, losses, journal, changes)
     token = _running.set(root)

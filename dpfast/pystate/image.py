@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from .. import _torch, tree
 from ..replicas.snapshot import HOOKS
 from .allowlist import is_platform, is_users
-from .places import MAX_MEMBERS, Moment, Named, array_bytes, base_of, copied, copies, gains, go_back
+from .places import MAX_MEMBERS, Moment, Named, array_bytes, bare, base_of, copied, copies, gains, go_back, may_differ
 from .walk import TABLES, ObjectKind, Walk, attributes_of, default_of, generator_of
 
 _MAX_ELEMENTS = 1 << 20  # of an array that is copied whenever the image is opened
@@ -165,7 +165,7 @@ class Image(Walk):
         is_same = sizes == self._sizes and list(map(id, self._not_kept(members))) == self._tensor_ids
         for at in self._unread if is_same and self._is_current else range(len(self._places)):
             place, old = self._places[at], self._saved[at]
-            if (old or place) if type(old) is dict else True:
+            if may_differ(place, old):
                 found += (Write(at, self._name(at, key), value) for key, value in gains(place, old))
         return [write for write in found if not isinstance(write.value, types.ModuleType)]  # a late import
 
@@ -300,7 +300,7 @@ class Image(Walk):
 
     def _items(self, mapping: dict[Any, Any], name: str, level: int) -> None:
         self._add(mapping, name)
-        if len(mapping) <= MAX_MEMBERS:
+        if dict.__len__(mapping) <= MAX_MEMBERS:
             keys = list(dict.keys(mapping))
             if len(keys) > 1 and all(type(key) is torch.device for key in keys):
                 self.by_device.append(mapping)
@@ -312,11 +312,11 @@ class Image(Walk):
     def _members(self, container: Any, members: Iterable[Any], name: str, level: int) -> None:
         if not isinstance(container, (tuple, frozenset)):
             self._add(container, name)
-        if len(container) <= MAX_MEMBERS:
+        if len(bare(container)) <= MAX_MEMBERS:
             members = list(members)
             self._contents(members if isinstance(container, (set, frozenset)) else [], members, name, level)
         else:
-            self._large.append((container, name))
+            self._large.append((bare(container), name))
 
     def _take_in(self, large: Any, name: str) -> None:
         """An array, or the last of the objects among a container's members."""
@@ -376,8 +376,8 @@ class Image(Walk):
         attributes = attributes_of(view)
         tables = [part for part in parts if issubclass(type(part), dict) and part is not attributes]
         table = tables[-1] if tables else {}
-        if len(table) <= MAX_MEMBERS:
-            self._sized.append(table)
+        if dict.__len__(table) <= MAX_MEMBERS:
+            self._sized.append(bare(table))
             skipped = set(map(id, (table, attributes, *dict.keys(table))))
             self._follow_all((own for own in (*parts, *dict.values(table)) if id(own) not in skipped), name, _SHARED)
 
@@ -435,21 +435,20 @@ class Image(Walk):
             self._later.setdefault(key, []).append((value, name, level))
 
     def _add(self, container: Any, name: str, attributes: bool = False, is_common: bool = True) -> None:
-        self._sized.append(container)
-        if is_common and not name.startswith(self._deep) and len(container) <= MAX_MEMBERS:
+        members, is_dict = bare(container), issubclass(type(container), dict)
+        self._sized.append(members)
+        if is_common and not name.startswith(self._deep) and len(members) <= MAX_MEMBERS:
             self._common.append(len(self._places))
-        if len(container) > MAX_MEMBERS:
+        if len(members) > MAX_MEMBERS:
             self._unread.append(len(self._places))
             if not isinstance(container, set):
-                self._views.append(
-                    _End(base_of(container).values(container) if isinstance(container, dict) else container)
-                )
-        elif len(container) and isinstance(container, dict):
+                self._views.append(_End(base_of(container).values(container) if is_dict else members))
+        elif len(members) and is_dict:
             base = base_of(container)
-            self._attributes.append(container) if attributes else self._views.append(base.keys(container))
+            self._attributes.append(members) if attributes else self._views.append(base.keys(container))
             self._views.append(base.values(container))
-        elif len(container):
-            self._views.append(container)
+        elif len(members):
+            self._views.append(members)
         self._keep(container, name, attributes)
 
     def _add_named(self, named: Named, name: str) -> None:

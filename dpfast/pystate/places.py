@@ -11,13 +11,14 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 MISSING: Any = object()
 MAX_MEMBERS = 4096  # of a container that is read member by member at each call
 _BLOCK_BYTES = 1 << 20
 _DICTS = (dict, collections.OrderedDict)
+_BUILT_IN = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
 Moment = list[tuple[Any, Any]]  # some places, each with a copy of what it held
 
 
@@ -74,6 +75,29 @@ def base_of(mapping: Mapping[Any, Any]) -> Any:
     return collections.OrderedDict if issubclass(type(mapping), collections.OrderedDict) else dict
 
 
+class _Bare:
+    """A container of a subclass, as its built-in class reads it."""
+
+    def __init__(self, container: Any, base: Any) -> None:
+        self._container, self._base = container, base
+
+    def __len__(self) -> int:
+        return self._base.__len__(self._container)  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._base.__iter__(self._container)  # type: ignore[no-any-return]
+
+    def __reversed__(self) -> Iterator[Any]:
+        return self._base.__reversed__(self._container)  # type: ignore[no-any-return]
+
+
+def bare(container: Any) -> Any:
+    """It has the same length and members, and runs no code of the container's own class."""
+    cls = type(container)
+    base = None if cls in _BUILT_IN else next((own for own in _BUILT_IN if issubclass(cls, own)), None)
+    return container if base is None else _Bare(container, base)
+
+
 def array_bytes(array: Any) -> Any:
     """All that decides what NumPy's array, or one of Python's, holds."""
     return (array.shape, array.dtype, array.tobytes()) if hasattr(array, "shape") else bytes(array)
@@ -92,7 +116,7 @@ def copied(place: Any) -> Any:
     """A dict for a dict, an array for an array, and otherwise a list."""
     if issubclass(type(place), dict):
         return dict(base_of(place).items(place))
-    return list(place) if issubclass(type(place), (list, set, collections.deque, Named)) else copy.copy(place)
+    return list(bare(place)) if issubclass(type(place), (list, set, collections.deque, Named)) else copy.copy(place)
 
 
 def copies(places: Iterable[Any]) -> list[Any]:
@@ -125,9 +149,14 @@ def gains(place: Any, old: Any) -> list[tuple[Any, Any]]:
     return [(None, value) for value in now if id(value) not in had] or [(None, MISSING)]
 
 
+def may_differ(place: Any, old: Any) -> bool:
+    """False for a module's empty tables, which are most of the places."""
+    return type(place) not in _DICTS or bool(old or place)
+
+
 def go_back(moment: Moment) -> Moment:
     """Put back the places that have changed since. The result has those, as they were just now."""
-    changed = [(place, old) for place, old in moment if (type(old) is not dict or old or place) and gains(place, old)]
+    changed = [(place, old) for place, old in moment if may_differ(place, old) and gains(place, old)]
     now = [(place, copied(place)) for place, _ in changed]
     for place, old in changed:
         _restore(place, old)
@@ -148,9 +177,10 @@ def _restore(place: Any, old: Any) -> None:
             base.__setitem__(place, key, value)
     elif isinstance(place, list):
         list.__setitem__(place, slice(None), old)
-    elif isinstance(place, (set, collections.deque)):
-        place.clear()
-        (place.update if isinstance(place, set) else place.extend)(old)
+    elif isinstance(place, set):
+        set.__init__(place, old)
+    elif isinstance(place, collections.deque):
+        collections.deque.__init__(place, old, place.maxlen)
     else:
         place[... if hasattr(place, "shape") else slice(None)] = old
 

@@ -31,7 +31,7 @@ from ..replicas import ModuleSnapshot
 from ..replicas.snapshot import HOOKS
 from .allowlist import effect_of, is_opaque, is_platform, is_understood, is_users
 from .guards import Guards, Refusal, is_plain
-from .places import MAX_MEMBERS, MISSING, Named, array_bytes, base_of, read
+from .places import MAX_MEMBERS, MISSING, Named, array_bytes, bare, base_of, read
 from .trace import Lookups, Trace, lookups
 from .walk import TABLES, ObjectKind, Walk, attributes_of, default_of, generator_of, is_mutable, target_of
 
@@ -129,7 +129,7 @@ class Reach(Walk):
             if level:
                 self.guards.value(name, pickle.dumps, value)
         elif self._length(value) > MAX_MEMBERS:
-            self.guards.size(value, name)
+            self.guards.size(bare(value), name)
             if level:
                 self._refuse(_too_large(name))
         else:
@@ -151,8 +151,8 @@ class Reach(Walk):
         members = list(members)
         paths = [f"{name}[{index}]" for index in range(len(members))]
         if not isinstance(container, (tuple, frozenset)):
-            self.guards.size(container, name)
-            self.guards.members(container, paths)
+            self.guards.size(bare(container), name)
+            self.guards.members(bare(container), paths)
         for member, path in zip(members, paths, strict=True):
             self._follow(member, path, level)
 

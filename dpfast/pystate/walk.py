@@ -24,7 +24,7 @@ from torch import Tensor
 
 from .. import _torch, forks, tree
 from ..lanes.randomness import is_generator
-from .places import MISSING, Named, read
+from .places import MISSING, Named, bare, read
 
 TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
 # Using one of these goes on to use its parts, which never change.
@@ -112,7 +112,7 @@ class Walk:
         if base is dict:
             self._items(value, name, level)
         elif kind.is_container:
-            self._members(value, tuple.__iter__(value) if base is tuple else value, name, level)
+            self._members(value, bare(value), name, level)
         elif kind.is_array:
             self._array(value, name, level)
         elif base is Tensor:

@@ -55,7 +55,7 @@ class Binder:
         cls = type(value)
         if cls in self.ignored or depth > _MAX_DEPTH:
             return None
-        if cls in _CONTAINERS or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        if cls in _CONTAINERS or (isinstance(value, tuple) and hasattr(cls, "_fields")):
             return self._shared_container(value, depth)
         if isinstance(value, Tensor):
             return self._tensor(value)

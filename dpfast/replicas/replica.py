@@ -65,6 +65,7 @@ class Replica:
         swap = self._swap = Swap(lane.device, lane.device == snapshot.home, in_turn)
         self._watched: list[tuple[int, Collection[Any], list[Any]]] = []
         swap.update(zip(map(id, snapshot.tensors), tensors, strict=True))
+        swap.update(snapshot.on_host)
         self._modules: list[Any] = [disarmed(object.__new__(type(module))) for module in snapshot.modules]
         for index in snapshot.special:
             if not traits(type(snapshot.modules[index])).scripted:  # type: ignore[arg-type]

@@ -104,7 +104,12 @@ class ModuleSnapshot:
             attributes = [(index, name, vars(self.modules[index]).get(name)) for index, name in outline.attributes]
         self._found = attributes
         self.tensors: list[Tensor] = [*parameters.values(), *buffers.values()]
-        self._check_devices()
+        self.on_host: dict[int, Tensor] = {}  # 0-dim buffers, which ops on any device take. The lanes share them
+        if set(map(_device_of, self.tensors)) - {home}:
+            self.on_host = {key: own for key, own in buffers.items() if own.is_cpu and not own.ndim}
+            buffers = {key: own for key, own in buffers.items() if key not in self.on_host}
+            self.tensors = [*parameters.values(), *buffers.values()]
+            self._check_devices()
         self.binder = Binder(self.ids, [*parameters, *buffers], home, inert or {})
         self._holders: list[Address] = []  # of `binder.tensors`, as far as attributes hold them
         self.bindings = list(self._bind_attributes(attributes))
@@ -225,8 +230,7 @@ class ModuleSnapshot:
             )
 
     def _check_devices(self) -> None:
-        if set(map(_device_of, self.tensors)) - {self.home}:
-            stray = next(tensor for tensor in self.tensors if tensor.device != self.home)
+        if (stray := next((tensor for tensor in self.tensors if tensor.device != self.home), None)) is not None:
             raise RuntimeError(
                 f"module must have its parameters and buffers on device {self.home} (device_ids[0]) but found one of "
                 f'them on device: {stray.device} ({self.name_of(stray)}). Call model.to("{self.home}").'

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch, forks, kernels, tree
 from ..follow import Ending, Seat, Tape, binary
@@ -212,7 +213,7 @@ def _on_gpu(opened: Sequence[Any]) -> list[Any]:
     """The leaves that differ from lane to lane. A packed sequence is no tensor, and so is refused as a subclass."""
     seen: set[tree.Node] = set()
     leaves = (leaf for member in opened for _, leaf in tree.leaves(member, tree.Path(""), seen))
-    return [leaf for leaf in leaves if getattr(leaf, "is_cuda", False) is True]
+    return [leaf for leaf in leaves if isinstance(leaf, (Tensor, PackedSequence)) and leaf.is_cuda]
 
 
 def _hashes(tensors: Sequence[Any]) -> Tensor | None:

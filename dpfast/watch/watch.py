@@ -222,6 +222,10 @@ class Watch:
     def layout(self, output: Any) -> OutputLayout:
         """How to join each leaf of the opened output."""
         layout, shows_in = OutputLayout(is_complete=not self.seen.has_items), self.seen.counts.shows_in
+        for node in tree.nodes(output):
+            for name, own in node.extras().items():
+                if self._hides_rows(own) or any(map(shows_in, self._image.inside(own))):
+                    raise Stop(f"the attribute {name} of the {type(node.source).__name__} that it returns has rows")
         for path, leaf in tree.leaves(output, tree.Path("output")):
             if isinstance(leaf, Tensor):
                 self.seen.use(leaf, is_read=True)

@@ -4,6 +4,7 @@ import collections
 import functools
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -296,3 +297,24 @@ def test_a_hook_that_keeps_a_gradient(net, x):
 def test_a_hook_that_forward_adds_and_removes(net, x):
     with net.lin.register_forward_hook(lambda layer, args, output: net.found.append(output.detach())):
         return net.lin(x)
+
+
+@like_one_device(calls=5, is_set=torch.tensor(False), shift=torch.zeros(3))
+def test_a_flag_that_forward_moves_to_the_host(net, x):
+    """As nflows' ActNorm does."""
+    if not net.is_set:
+        net.shift.copy_(x.mean(0))
+        net.is_set.data = torch.tensor(True)
+    return net.lin(x - net.shift)
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batch": 1}])
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_number_in_a_buffer_on_the_host(counts, options):
+    def make():
+        net = build(lambda net, x: net.lin(x) * (net.scale.add_(1) if counts else net.scale).clone())
+        net.register_buffer("scale", torch.tensor(2.0))
+        return net
+
+    assert counts or not compare(make, rows(8, 3), 5, lambda net, _: net.scale.mul_(1.5), **options).ran_once
+    compare(make, rows(8, 3), 5, **options)

@@ -155,13 +155,13 @@ class Node:
         return Path(parent.text + step, (*parent.keys, key))
 
     def extras(self) -> dict[str, Any]:
-        """The public attributes of a container that is opened by its items, less those that are its items."""
+        """The attributes of a container that is opened by its items, less those that are its items."""
         source = self.source
         if type(source) in (list, tuple, dict) or not isinstance(source, (Mapping, Sequence)):
             return {}
-        named = [(name, own) for name, own in attributes_of(source).items() if str(name)[:1] != "_"]
+        named = attributes_of(source)
         items = set(map(id, source.values() if isinstance(source, Mapping) else source)) if named else ()
-        return {name: own for name, own in named if type(own) in ATOMS or not _holds(own, items)}
+        return {name: own for name, own in named.items() if type(own) in ATOMS or not _holds(own, items)}
 
     def holding(self, children: list[Any]) -> Node:
         return Node(self.source, self.kind, self.keys, children, self.rebuild)

@@ -290,9 +290,14 @@ def _unslotted(members: Sequence[Any], seen: set[int]) -> Iterator[Any]:
             yield len(children)
             if id(member) not in seen:
                 seen.add(id(member))
-                yield from _unslotted([*children, *member.extras().items()] if type(member) is Node else member, seen)
+                yield from _unslotted([*children, *_settings(member)] if type(member) is Node else member, seen)
         elif type(member) is not Slot:
             yield member
+
+
+def _settings(node: Node) -> list[tuple[str, Any]]:
+    """A private object is left out: a tokenizer's batch has one, and no call with an object is taken on trust."""
+    return [(name, own) for name, own in node.extras().items() if type(own) in tree.ATOMS or str(name)[:1] != "_"]
 
 
 def set_on(value: Any) -> dict[str, Any]:

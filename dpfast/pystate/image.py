@@ -27,6 +27,7 @@ from .. import _torch, tree
 from ..replicas.snapshot import HOOKS
 from .allowlist import is_platform, is_users
 from .places import MAX_MEMBERS, Moment, Named, array_bytes, bare, base_of, copied, copies, gains, go_back, may_differ
+from .references import References
 from .walk import TABLES, ObjectKind, Walk, attributes_of, default_of, generator_of
 
 _MAX_ELEMENTS = 1 << 20  # of an array that is copied whenever the image is opened
@@ -66,6 +67,7 @@ class Image(Walk):
 
     def __init__(self) -> None:
         self._names = {"forward"}
+        self._entered: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
         self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._saved: list[Any] | None = None
         self._context = contextvars.Context()  # as of `open`
@@ -105,6 +107,7 @@ class Image(Walk):
 
     def enter(self, code: types.CodeType, space: dict[str, Any]) -> None:
         """Take in what this code can reach, before it runs."""
+        self._entered.add(code)
         names = {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
         if "getattr" in names and "getattr" not in self._names:  # it may take a name from a setting
             names.update(token for token in self._tokens if type(token) is str)
@@ -136,9 +139,10 @@ class Image(Walk):
     def mentions(self, name: str) -> bool:
         return name in self._names
 
-    def tables(self) -> list[str]:
-        """The containers in the code's reach that are keyed by the user's submodules or weights, or by their ids."""
-        return [name for name, attribute in self._keyed if attribute is None or attribute in self._names]
+    def objection(self, writes: Iterable[Write], assigned: Iterable[Write], has_hooks: bool) -> str | None:
+        """Why forward may notice that it runs on a replica, given its writes to these places and to that replica."""
+        written = [(write.name, self._places[write.place]) for write in writes]
+        return self._known.objection(written, [write.name for write in assigned], has_hooks)
 
     def knows(self, value: Any) -> bool:
         return id(value) in self._seen
@@ -222,11 +226,8 @@ class Image(Walk):
         self.scripts: list[Any] = []  # TorchScript's modules and functions
         self.by_device: list[Any] = []  # dicts that have an entry for each of several devices
         self.streams: list[str] = []  # iterators and queues, whose use cannot be undone
-        self.rosters: list[str] = []  # shared containers of the user's submodules, which would not know their copies
-        self._keyed: list[tuple[str, str | None]] = []  # those keyed by submodules or weights, and their attribute
+        self._known = References(root, self._names, self._entered)
         if root is not None:
-            self._modules = set(map(id, root.modules()))
-            self._owned = self._modules.union(map(id, root.parameters()), map(id, root.buffers()))
             self._follow(root, "self", _OWN)
             self._drain()  # first, so that things are named by their path from the module
             for space, names in self._globals.values():
@@ -330,10 +331,7 @@ class Image(Walk):
             self._follow_all(members, f"{name}[...]", _SHARED)
 
     def _contents(self, keys: list[Any], members: list[Any], name: str, level: int) -> None:
-        if not self._owned.isdisjoint(key if type(key) is int else id(key) for key in keys):
-            self._keyed.append((name, name.partition("[")[0].rpartition(".")[2] if level == _OWN else None))
-        if level != _OWN and not self._modules.isdisjoint(own if type(own) is int else id(own) for own in members):
-            self.rosters.append(name)
+        self._known.note_container(keys, members, name, level != _OWN)
         self._follow_all(members, f"{name}[...]", level)
 
     def _array(self, array: Any, name: str, level: int) -> None:
@@ -392,6 +390,7 @@ class Image(Walk):
             self._add_named(slots := Named.slots(value, kind.slots), name)
             members += slots.items()
         self._follow(cls, name, _SHARED)
+        self._known.note_object(value, kind, attributes, members, name)
         if issubclass(cls, nn.Module):
             self._module(members, name)
             return

@@ -289,12 +289,14 @@ class Guard:
         if self._snapshot.backward_hooks and (torch.is_grad_enabled() or self.keeps_graph):
             raise Stop("a module has a backward hook")
         for own, tensor in zip(replica.tensors, self._snapshot.tensors, strict=True):
-            if any(name not in vars(tensor) or watch.fault_in(value, False) for name, value in vars(own).items()):
-                raise Stop("forward sets an attribute of a weight")
+            for name, value in vars(own).items():
+                is_new = name not in vars(tensor) or (type(value) in tree.ATOMS and value is not vars(tensor)[name])
+                if is_new or watch.fault_in(value, False):
+                    raise Stop("forward sets an attribute of a weight")
         if replica.has_set_up():
             raise Stop("forward adds a hook, or changes a layer's class")
-        if tables := self._image.tables() + (self._image.rosters if self._snapshot.hooked else []):
-            raise Stop(f"{tables[0]} knows submodules or weights, and would not know the lanes' copies of them")
+        if reason := self._image.objection(writes, assigned, bool(self._snapshot.hooked)):
+            raise Stop(reason)
 
     def _other_effect(self, replica: Replica, given: Given) -> str | None:
         if changed := given.changed(caches=False):

@@ -66,34 +66,34 @@ def holding(kind, x, **attributes):
 
 @kinds
 def test_an_argument_keeps_its_attributes_and_they_can_choose_a_branch(kind):
-    model = wrap(Function(lambda _, batch: batch[0] * batch.scale - (batch[0].mean(0) if batch.mixes else 0)))
+    model = wrap(Function(lambda _, batch: batch[0] * batch.scale - (batch[0].mean(0) if batch._mixes else 0)))
     for call in range(7):
         x = randn(8, 4)
         wanted = x * (call % 2 + 2) - (x.mean(0) if call == 6 else 0)
-        assert_close(model(holding(kind, x, scale=call % 2 + 2, mixes=call == 6)), wanted, **EXACT)
+        assert_close(model(holding(kind, x, scale=call % 2 + 2, _mixes=call == 6)), wanted, **EXACT)
         assert bool(why_once(model)) == (call == 6)
 
 
 @kinds
 def test_a_write_to_an_attribute_reaches_the_caller(kind):
     def forward(_, batch):
-        batch.calls += 1
-        return batch[0] * batch.calls
+        batch._calls += 1
+        return batch[0] * batch._calls
 
-    model, batch = wrap(Function(forward)), holding(kind, randn(8, 4), calls=0)
+    model, batch = wrap(Function(forward)), holding(kind, randn(8, 4), _calls=0)
     for call in (1, 2, 3):
         assert_close(model(batch), batch[0] * call)
-        assert batch.calls == call
+        assert batch._calls == call
 
 
 @kinds
 @pytest.mark.parametrize("has_rows", [False, True])
 def test_an_output_keeps_its_attributes(kind, has_rows):
-    model = wrap(Function(lambda _, x: holding(kind, x * 2, scale=3, extra=x + 1 if has_rows else None)))
+    model = wrap(Function(lambda _, x: holding(kind, x * 2, scale=3, _extra=x + 1 if has_rows else None)))
     for _ in range(4):
         output = model(x := randn(8, 4))
         assert type(output) is type(holding(kind, x))
-        assert_close([output[0], output.scale, output.extra], [x * 2, 3, x + 1 if has_rows else None])
+        assert_close([output[0], output.scale, output._extra], [x * 2, 3, x + 1 if has_rows else None])
     assert bool(why_once(model)) == has_rows
 
 

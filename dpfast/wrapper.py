@@ -229,6 +229,12 @@ class FastDataParallel(TorchDataParallel[T]):
         else:
             super().__delattr__(name)
 
+    def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
+        """A profiler gives every module a counter of one name. torch would take the module's for the wrapper's own."""
+        if self._is_the_modules(name):
+            vars(self)[_torch.BUFFERS][name] = None
+        super().register_buffer(name, tensor, persistent)
+
     def _is_the_modules(self, name: str) -> bool:
         """Whether a read of `name` reaches the module's state, so that a write must too.
 

@@ -179,6 +179,14 @@ def test_assigning_the_modules_attribute_through_the_wrapper_reaches_it():
     assert (hasattr(module, "scale"), module.dim, model.dim) == (False, 7, 0)
 
 
+def test_every_module_can_get_a_buffer_of_one_name():
+    """As thop gives each a counter."""
+    model = wrap(mlp())
+    model.apply(lambda module: module.register_buffer("count", torch.zeros(1, device=HOME)))
+    model.count += 1
+    assert (model.count.item(), model.module.count.item()) == (1, 0)
+
+
 def test_new_names_methods_and_read_only_properties_stay_on_the_wrapper():
     class Net(nn.Linear):
         device = property(lambda self: self.weight.device)

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -30,8 +31,8 @@ def disarmed(value: T) -> T:
     return value
 
 
-def copied(value: T) -> T:
-    own = copy.copy(value)
+def copied(value: T, make: Callable[[T], T] = copy.copy) -> T:
+    own = make(value)
     return own if own is value else disarmed(own)
 
 

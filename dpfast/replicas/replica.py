@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import _torch, forks
 from .._torch import BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
-from ..finalizers import disarmed
+from ..finalizers import copied, disarmed
 from ..plan import Lane
 from .gates import Awaitable, await_weights
 from .hooks import in_lane
@@ -69,7 +69,7 @@ class Replica:
         self._modules: list[Any] = [disarmed(object.__new__(type(module))) for module in snapshot.modules]
         for index in snapshot.special:
             if not traits(type(snapshot.modules[index])).scripted:  # type: ignore[arg-type]
-                self._modules[index] = disarmed(_torch.self_made_replica(snapshot.modules[index]))
+                self._modules[index] = copied(snapshot.modules[index], _torch.self_made_replica)
         swap.update(zip(snapshot.ids, self._modules, strict=True))
         self._dress_tensors()
         self._states = self._fill_modules()

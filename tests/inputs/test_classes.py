@@ -95,9 +95,11 @@ def test_the_lanes_still_follow():
     assert compare(*CASES["few ops"]).report().followed or lack
 
 
-def test_a_batch_on_the_host():
-    model = wrap(Function(lambda _, x: x * (1 + isinstance(x, Label))))
-    assert_close(model(torch.ones(8, 4).as_subclass(Label)), torch.full((8, 4), 2.0, device=HOME))
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("cls", [Label, type("Slotted", (Tensor,), {"__slots__": ("note",)})])
+def test_a_batch_on_the_host(cls, count):
+    model = wrap(Function(lambda _, x: x * (1 + isinstance(x, cls))), count)
+    assert_close(plain(model(torch.ones(8, 4).as_subclass(cls))), torch.full((8, 4), 2.0, device=HOME))
 
 
 def test_legacy_drops_the_class():

@@ -114,9 +114,11 @@ def _are_equal(array: Any, old: Any) -> bool:
 
 def copied(place: Any) -> Any:
     """A dict for a dict, an array for an array, and otherwise a list."""
+    if type(place) is Named:
+        return list(place)
     if issubclass(type(place), dict):
         return dict(base_of(place).items(place))
-    return list(bare(place)) if issubclass(type(place), (list, set, collections.deque, Named)) else copy.copy(place)
+    return list(bare(place)) if issubclass(type(place), (list, set, collections.deque)) else copy.copy(place)
 
 
 def copies(places: Iterable[Any]) -> list[Any]:
@@ -133,6 +135,10 @@ def gains(place: Any, old: Any) -> list[tuple[Any, Any]]:
 
     A new key counts as a value too, and a place that has only lost something gains MISSING.
     """
+    if type(place) is Named:  # most places are, and a watched call asks this of each at many lines
+        if all(map(operator.is_, place, old)):
+            return []
+        return [(key, value) for key, value, was in zip(place.addresses, place, old, strict=True) if value is not was]
     if type(old) not in (dict, list):
         return [] if _are_equal(place, old) else [(None, place)]
     now = copied(place)
@@ -143,8 +149,6 @@ def gains(place: Any, old: Any) -> list[tuple[Any, Any]]:
         return [*new, *((None, key) for key, _ in new if type(key) is not str)] or [(None, MISSING)]
     if len(now) == len(old) and all(map(operator.is_, now, old)):
         return []
-    if type(place) is Named:
-        return [(key, value) for key, value, was in zip(place.addresses, now, old, strict=True) if value is not was]
     had = set(map(id, old))
     return [(None, value) for value in now if id(value) not in had] or [(None, MISSING)]
 

@@ -58,7 +58,8 @@ class Player:
             kernels.copy(outputs, capture.outputs)
         if not capture.ends:
             return outputs
-        groups = sorted(capture.reached - {INPUTS})
+        # Autograd queues the sums in the order of these edges, and the caller may start one before the next is queued.
+        groups = sorted(capture.reached - {INPUTS}, reverse=True)
         edges = [*map(inputs.__getitem__, capture.wanted), *(weights.reductions[group][1] for group in groups)]
         return _Replay.apply(self, weights, groups, outputs, *edges)
 

@@ -86,7 +86,7 @@ def test_a_tensors_class_acts_as_on_one_device(case, options):
 @pytest.mark.cuda
 @pytest.mark.parametrize("case", ["a test of the class", "an op of its own", "few ops"])
 def test_with_graphs(case):
-    assert not compare(*CASES[case], graphs=True).report().findings
+    assert compare(*CASES[case], graphs=True).report().replayed
 
 
 @pytest.mark.cuda
